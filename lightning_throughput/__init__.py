@@ -1,0 +1,46 @@
+"""True throughput and MFU for PyTorch Lightning: `Trainer(callbacks=[ThroughputMFUCallback()])`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_throughput.batches.counts import BatchCounts
+    from lightning_throughput.callback import ThroughputMFUCallback
+    from lightning_throughput.flops.config import flops_per_token
+    from lightning_throughput.hardware.peaks import peak_flops
+    from lightning_throughput.sampler import LengthAwareSampler
+    from lightning_throughput.summary.data import Finding, RunSummary
+
+__all__ = [
+    "BatchCounts",
+    "Finding",
+    "LengthAwareSampler",
+    "RunSummary",
+    "ThroughputMFUCallback",
+    "flops_per_token",
+    "peak_flops",
+]
+
+# Loaded on first use, so that `lightning-throughput report` does not wait seconds for torch.
+_HOMES = {
+    "BatchCounts": "batches.counts",
+    "Finding": "summary.data",
+    "LengthAwareSampler": "sampler",
+    "RunSummary": "summary.data",
+    "ThroughputMFUCallback": "callback",
+    "flops_per_token": "flops.config",
+    "peak_flops": "hardware.peaks",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name == "ThroughputMFUCallback":
+        value.join_loaded_lightnings()  # LightningCLI checks the class as soon as it has looked it up
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

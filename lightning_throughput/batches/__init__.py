@@ -1,0 +1,1 @@
+"""Exact counts from batches of any layout."""

@@ -1,0 +1,1 @@
+"""FLOPs without a formula: operator prices, the observer and the cost model."""

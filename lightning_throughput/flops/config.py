@@ -1,0 +1,136 @@
+"""FLOPs a token from a transformers config: the model runs without weights under the observer's own prices."""
+
+import copy
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lightning_throughput import torch_internals as internals
+from lightning_throughput.flops.observer import Observer
+from lightning_throughput.flops.work import CAUSAL, FULL, Band
+from lightning_throughput.options import check_integer
+
+_LARGEST_REAL_TENSOR = 2**26  # elements: a mask of up to 8,192 squared is built and read
+
+
+def flops_per_token(config: Any, seq_len: int) -> float:
+    """Model FLOPs of training, forward and backward, for each token of a row of `seq_len`, as `mfu` counts them.
+
+    An encoder-decoder has a source and a target of that length. A multimodal model is given text only.
+    """
+    import transformers
+
+    check_integer("seq_len", seq_len, least=1)
+    if not isinstance(config, transformers.PretrainedConfig):
+        raise TypeError(f"config must be a transformers config, not {type(config).__name__}")
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        model = _without_weights(copy.deepcopy(config), transformers)
+        ids = torch.ones(1, seq_len, dtype=torch.int64, device="cpu")
+        inputs = {"input_ids": ids, "use_cache": False} | ({"decoder_input_ids": ids} if config.is_encoder_decoder else {})
+        observer = Observer()
+        try:
+            with _Weightless(), internals.watching(observer), _FusedAttention(observer, config):
+                model(**inputs)[0].sum().backward()
+        except Exception as error:
+            raise ValueError(f"{type(model).__name__} cannot run on {seq_len} tokens without weights: {error!r}") from error
+    if hidden := observer.unpriced:
+        raise ValueError(f"the work of {hidden[0]} in {type(model).__name__} cannot be priced")
+    return sum(work.flops for work in observer.works) / seq_len
+
+
+def _without_weights(config: Any, transformers: Any) -> torch.nn.Module:
+    # Evaluation mode switches off layer drop, router noise and dropout, and changes no matmul.
+    with torch.device("meta"):
+        model = _model_class(config, transformers)(config).eval()
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            setattr(module, name, torch.nn.Parameter(_ghost(tensor), tensor.requires_grad) if is_weight else _ghost(tensor))
+    return model
+
+
+def _model_class(config: Any, transformers: Any) -> Any:
+    """The config's own architecture, or else its language model."""
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    heads = ["SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"]
+    for head in heads[2:] if getattr(config, "is_decoder", False) else heads:
+        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
+            return mapping[type(config)]
+    if type(config) not in transformers.MODEL_MAPPING:
+        raise ValueError(f"transformers has no model for {type(config).__name__}")
+    return lambda config: transformers.AutoModel.from_config(config)
+
+
+def _ghost(like: torch.Tensor) -> torch.Tensor:
+    """Zeros of the right shape, in one element of memory. Unlike on the meta device, their values can be read."""
+    return torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+
+
+def _is_ghost(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 1 and not any(stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1)
+
+
+class _Weightless(internals.DispatchMode):
+    """Works out only the shapes of activations. Masks, positions and routing are small, and are computed for real."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = internals.tensors_in([*args, *kwargs.values()])
+        ghosts = [tensor for tensor in inputs if _is_ghost(tensor)]
+        in_place = internals.name_of(func).endswith("_") or "out" in kwargs
+        if in_place and _is_ghost(target := kwargs.get("out", args[0])):
+            return target
+        if internals.is_view(func) and not ghosts:
+            return func(*args, **kwargs)
+        try:
+            meta_args, meta_kwargs = internals.tree_map(_on_meta, (args, kwargs))
+            shapes = func(*meta_args, **meta_kwargs)
+        except Exception:  # its shape depends on values, or it has no meta kernel
+            return func(*args, **kwargs)
+        outputs = internals.tensors_in(shapes)
+        only_shapes = any(tensor.is_floating_point() for tensor in ghosts) or any(
+            tensor.numel() > _LARGEST_REAL_TENSOR for tensor in (*outputs, *ghosts)
+        )
+        if in_place or not only_shapes:
+            return func(*args, **kwargs)
+        return internals.tree_map(_stand_in, shapes)
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def _stand_in(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_floating_point() or value.numel() > _LARGEST_REAL_TENSOR:
+        return _ghost(value)
+    return torch.zeros(value.shape, dtype=value.dtype, device="cpu")
+
+
+class _FusedAttention(TorchFunctionMode):
+    """Prices SDPA as the fused kernel of a GPU, where the CPU might write it out."""
+
+    def __init__(self, observer: Observer, config: Any) -> None:
+        super().__init__()
+        self._observer = observer
+        self._window = getattr(config.get_text_config(), "sliding_window", None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | (kwargs or {})
+        q, k, v, mask = (named.get(name) for name in ("query", "key", "value", "attn_mask"))
+        band = CAUSAL if named.get("is_causal") else FULL
+        if mask is not None and _is_ghost(mask) and mask.numel() > _LARGEST_REAL_TENSOR:
+            if not self._window:
+                raise ValueError("its attention mask is too large to read at this length")
+            band, mask = Band(self._window - 1, 0), None  # transformers builds a mask only for the windowed layers
+        with internals.unwatched():
+            self._observer.works += self._observer.attention.dense(q, k, v, mask, band, passes=3)
+        return (q.sum(-1, keepdim=True) + k.sum() + v.sum()).expand(*q.shape[:-1], v.shape[-1])

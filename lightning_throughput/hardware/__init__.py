@@ -1,0 +1,1 @@
+"""The device: its name, its peak FLOP/s and its own readings."""

@@ -1,0 +1,65 @@
+"""Talking to the other ranks: one collective a log step, and the process group's key-value store for the rest.
+
+The store serves where a collective could meet one of training's own, and so hang or abort the job: a checkpoint may
+be saved from a signal handler, and a rank may stop early.
+"""
+
+import json
+import socket
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lightning_throughput import torch_internals as internals
+
+PATIENCE = timedelta(seconds=30)
+
+
+class Ranks:
+    def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
+        self.rank, self.world_size = rank, world_size
+        self._meetings: Counter[str] = Counter()
+        if world_size > 1:
+            self._device = torch.device("cpu") if dist.get_backend() == "gloo" else device
+            self._store: Any = dist.PrefixStore("lightning_throughput", internals.default_store())
+            self._store.set(f"host/{rank}", socket.gethostname())
+
+    def sum(self, payload: np.ndarray) -> np.ndarray:
+        if self.world_size == 1:
+            return payload
+        tensor = torch.from_numpy(payload).to(self._device)
+        dist.all_reduce(tensor)
+        return tensor.cpu().numpy()
+
+    def meet(self, occasion: str, values: np.ndarray) -> np.ndarray | None:
+        """The sum of a few values, or None on every rank if one of them does not come in time."""
+        if self.world_size == 1:
+            return values
+        self._meetings[occasion] += 1
+        store, key = self._store, f"{occasion}/{self._meetings[occasion]}/"
+        store.append(key + "values", json.dumps(values.tolist()) + "\n")
+        if store.add(key + "came", 1) == self.world_size:
+            total = np.sum([json.loads(line) for line in store.get(key + "values").splitlines()], axis=0)
+            store.compare_set(key + "verdict", "", json.dumps(total.tolist()))
+        with suppress(RuntimeError):
+            store.wait([key + "verdict"], PATIENCE)
+        verdict = json.loads(store.compare_set(key + "verdict", "", "null"))  # the first verdict binds everyone
+        if store.add(key + "left", 1) == self.world_size:
+            for name in ("values", "came", "verdict", "left"):
+                store.delete_key(key + name)
+        return None if verdict is None else np.array(verdict)
+
+    def claim(self, topic: str) -> bool:
+        with suppress(RuntimeError):
+            return self.world_size == 1 or self._store.add(f"said/{topic}", 1) == 1
+        return True
+
+    def host_of(self, rank: int) -> str:
+        if rank == self.rank:
+            return socket.gethostname()
+        return self._store.get(f"host/{rank}").decode() if self._store.check([f"host/{rank}"]) else "unknown"

@@ -1,0 +1,1 @@
+"""The account of a run: its data, findings, text and picture."""

@@ -1,0 +1,73 @@
+"""Draws runs for a slide: where their time went, and their throughput and MFU curves."""
+
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from lightning_throughput.summary.data import BREAKDOWN, RunSummary
+from lightning_throughput.summary.text import number
+
+# Useful work in blues, waste in warm colours, pauses in greys.
+_COLOURS = {
+    **{"compute": "#1f5fa8", "optimizer": "#7fb0de", "padding": "#e8892b", "recompute": "#b5791a"},
+    **{"data_wait": "#c8403b", "rank_wait": "#8e4a9e", "validation": "#5d8f7b", "checkpoint": "#55606b"},
+    **{"warmup": "#a4abb3", "other": "#d5d9dd"},
+}
+_PALE = {"optimizer", "warmup", "other"}
+_LINES = ("#c8403b", "#e8892b", "#1f5fa8", "#5d8f7b", "#8e4a9e", "#55606b")
+
+
+def plot(runs: dict[str, RunSummary], file: str) -> None:
+    runs = {name.replace("$", r"\$"): summary for name, summary in runs.items()}  # a name is text, not mathtext
+    units = [u for u in ("tokens", "samples") if all(f"throughput/{u}_per_sec" in s.rates for s in runs.values())]
+    curves = {f"throughput/{unit}_per_sec": f"{unit.capitalize()} a second" for unit in units[:1]}
+    if any("throughput/device/mfu" in summary.rates for summary in runs.values()):
+        curves["throughput/device/mfu"] = "MFU"
+    figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
+    grid = figure.add_gridspec(2, len(curves) or 1, height_ratios=(min(0.5 + 0.3 * len(runs), 2), 1.6), hspace=0.08)
+    _draw_breakdown(figure.add_subplot(grid[0, :]), runs)
+    for column, (key, title) in enumerate(curves.items()):
+        _draw_curves(figure.add_subplot(grid[1, column]), runs, key, title)
+    figure.get_layout_engine().set(w_pad=0.2, h_pad=0.15)  # type: ignore[union-attr, call-arg]
+    figure.savefig(file)
+
+
+def _draw_breakdown(axes: Any, runs: dict[str, RunSummary]) -> None:
+    starts = [0.0] * len(runs)
+    for key in BREAKDOWN:
+        shares = [summary.breakdown[key] for summary in runs.values()]
+        if max(shares) >= 0.005:
+            label = key.replace("_", " ")
+            bars = axes.barh(list(runs), shares, left=starts, color=_COLOURS[key], label=label, edgecolor="white")
+            labels = [f"{share:.0%}" if share >= 0.035 else "" for share in shares]
+            axes.bar_label(bars, labels, label_type="center", color="black" if key in _PALE else "white", size=13)
+        starts = [start + share for start, share in zip(starts, shares)]
+    axes.set(xlim=(0, 1), xticks=[])
+    axes.invert_yaxis()
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, labelsize=13)
+    axes.set_title("Where the time went", loc="left", size=17, weight="bold")
+    axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=7, frameon=False, fontsize=12, handlelength=1)
+
+
+def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -> None:
+    is_share, top = key.endswith("mfu"), 0.0
+    colours = _LINES if len(runs) > 2 else ("#c8403b", "#1f5fa8")[-len(runs) :]
+    for index, (name, summary) in enumerate(runs.items()):
+        if points := [(point["step"], point[key]) for point in summary.curve if key in point]:
+            mean = summary.rates.get(key, points[-1][1])
+            label = f"{f'{mean:.1%}' if is_share else number(mean)}  {name}"
+            marker = "o" if len(points) < 20 else None
+            axes.plot(*zip(*points), label=label, color=colours[index % len(colours)], linewidth=2.2, marker=marker)
+            top = max(top, *(value for _, value in points))
+    axes.set_ylim(0, top * (1.1 + 0.1 * len(runs)) or 1)
+    axes.yaxis.set_major_formatter(PercentFormatter(1) if is_share else EngFormatter(sep=""))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.grid(axis="y", color="#e6e8eb")
+    axes.tick_params(length=0, labelsize=12)
+    axes.set_xlabel("step", size=12)
+    axes.set_title(title, loc="left", size=17, weight="bold")
+    if top:
+        axes.legend(loc="upper left", fontsize=12, edgecolor="none", framealpha=1)

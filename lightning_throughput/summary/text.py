@@ -1,0 +1,190 @@
+"""Summaries as text: plain ASCII within 80 columns, to read alike in a terminal, a notebook and a log file."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from lightning_throughput.summary.data import BREAKDOWN, RunSummary, Setup
+
+_WIDTH = 80
+_UNITS = ("tokens", "loss_tokens", "frames", "samples")
+_UTILISATION = {"mfu": "MFU", "useful_mfu": "without padding", "hfu": "with recomputation", "mfu_palm": "PaLM-style"}
+
+
+def number(value: float, space: str = "") -> str:
+    """Three significant digits and an SI prefix."""
+    for prefix in ("", "k", "M", "G", "T", "P", "E", "Z", "Y"):
+        if abs(value) < 999.5:
+            return f"{value:.3g}{space}{prefix}"
+        value /= 1000
+    return f"{value * 1e27:.3g}{space}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((3600, "h"), (60, "min"), (0.9995, "s")):
+        if seconds >= size * (2 if size > 1 else 1):
+            return f"{seconds / round(size):,.{3 if seconds / size < 999 else 6}g} {unit}"
+    return f"{seconds * 1000:.3g} ms"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else f"{share * 100:.2g}%"
+
+
+def _flop_rate(value: float) -> str:
+    return f"{number(value, ' ')}FLOP/s"
+
+
+def _devices(setup: Setup) -> str:
+    return f"{setup.devices} x {setup.device}" if setup.devices > 1 else setup.device
+
+
+def _peak(setup: Setup) -> str:
+    return f"{setup.peak_source} peak {_flop_rate(setup.peak_flops)}" if setup.peak_flops else "no known peak"
+
+
+def start_line(setup: Setup) -> str:
+    return f"Throughput: {_devices(setup)}, {_peak(setup)}, FLOPs from {setup.flops_source}"
+
+
+def _speeds(summary: RunSummary) -> list[str]:
+    keys = {name: f"throughput/{name}_per_sec" for name in _UNITS}
+    return [f"{number(summary.rates[key])} {name.replace('_', ' ')}/s" for name, key in keys.items() if key in summary.rates]
+
+
+def headline(summary: RunSummary) -> str:
+    mfu = summary.rates.get("throughput/device/mfu")
+    return ", ".join(_speeds(summary) + ([f"MFU {_percent(mfu)}"] if mfu else [])) or "too few batches to time"
+
+
+def render(summary: RunSummary) -> str:
+    lines = ["-- Throughput summary ".ljust(_WIDTH, "-")]
+    for label, items in _facts(summary).items():
+        lines += _labelled(label, items)
+    if summary.benchmark:
+        lines += ["", *_benchmark_table(summary.benchmark)]
+    lines += ["", "Where the time went"]
+    for key in BREAKDOWN:
+        if (share := summary.breakdown[key]) >= 0.0005:
+            lines.append(f"  {key:<11}{share:>6.1%}  {'#' * round(share * 50)}".rstrip())
+    if summary.measured_steps:
+        lines += ["", "What to change first" if summary.findings else "No change that we know of would gain 10%."]
+    for rank, finding in enumerate(summary.findings, 1):
+        lines.append(f"  {rank}. {finding.cause}: up to {1 + finding.gain:.2f}x as fast")
+        lines += _wrapped(finding.evidence, " " * 5) + _wrapped(finding.change, " " * 5)
+    return "\n".join([*lines, "-" * _WIDTH])
+
+
+def _facts(summary: RunSummary) -> dict[str, list[str]]:
+    rates, setup = summary.rates, summary.setup
+
+    def shown(*figures: tuple[str, Callable[[float], str]]) -> list[str]:
+        return [show(rates[key]) for key, show in figures if key in rates]
+
+    mfu = rates.get("throughput/device/mfu")
+    variants = {label: rates.get(f"throughput/device/{key}", mfu) for key, label in _UTILISATION.items()}
+    utilisation = [_percent(mfu)] if mfu else ["absent" + (" (see the warnings)" if summary.notes else "")]
+    utilisation += [f"{_percent(v)} {label}" for label, v in variants.items() if v and mfu and _percent(v) != _percent(mfu)]
+    ranks = shown(
+        ("throughput/device/mfu_min", lambda low: f"MFU from {_percent(low)} to {_percent(rates['throughput/device/mfu_max'])}")
+    )
+    if summary.slowest_rank is not None:
+        ranks.append(f"slowest is rank {summary.slowest_rank} on {summary.slowest_host}")
+    flops = shown(("throughput/device/flops_per_sec", lambda rate: f"{_flop_rate(rate)} a device"))
+    if flops:
+        flops.append(f"from {summary.observed_steps} observed steps" if summary.observed_steps else f"from {setup.flops_source}")
+        flops += [f"which stray by {summary.flops_spread:.1%} from the fit"] if summary.flops_spread >= 0.005 else []
+    return {
+        "Device": [_devices(setup), _peak(setup)],
+        "Run": [
+            f"{summary.steps:,} steps in {duration(summary.wall_seconds)}",
+            f"{summary.measured_steps:,} measured",
+            *shown(("time/step_sec", lambda seconds: f"{duration(seconds)} each")),
+        ],
+        "Speed": _speeds(summary) if summary.measured_steps else ["absent: every step was warm-up or observed"],
+        "MFU": utilisation if summary.measured_steps else [],
+        "FLOPs": flops,
+        "Ranks": ranks,
+        "GPU": shown(
+            ("gpu/peak_memory_gib", "{:.1f} GiB at most".format),
+            ("gpu/power_watts", "{:,.0f} W".format),
+            ("gpu/tokens_per_joule", lambda rate: f"{number(rate)} tokens/J"),
+            ("gpu/energy_kwh", "{:.3g} kWh".format),
+        ),
+        "Seen": [
+            f"{total:,} {name.replace('_', ' ')}"
+            for name in ("samples", "tokens", "padding_tokens", "loss_tokens", "frames")
+            if (total := summary.totals.get(name))
+        ],
+    }
+
+
+def _labelled(label: str, items: list[str]) -> list[str]:
+    """Breaks lines between items only."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + len(item) + 3 <= _WIDTH:
+            lines[-1] += f", {item}"
+        elif lines:
+            lines[-1:] = [lines[-1] + ",", " " * 8 + item]
+        else:
+            lines.append(f"{label:<8}{item}")
+    return lines
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows))
+    return [(row[0].ljust(first) + "".join(cell.rjust(w + 3) for cell, w in zip(row[1:], widths))).rstrip() for row in rows]
+
+
+def _count_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "throughput/tokens_per_sec": ("tokens/s", _count_rate),
+    "throughput/frames_per_sec": ("frames/s", _count_rate),
+    "throughput/samples_per_sec": ("samples/s", _count_rate),
+    "throughput/device/mfu": ("MFU", "{:.2%}".format),
+    "gpu/peak_memory_gib": ("peak memory", "{:.2f} GiB".format),
+    "time/step_sec": ("step time", duration),
+}
+
+
+def _benchmark_table(steps: list[dict[str, float]]) -> list[str]:
+    columns = {key: column for key, column in _COLUMNS.items() if all(key in step for step in steps)}
+    statistics: dict[str, Any] = {"mean": fmean, "std dev": stdev if len(steps) > 1 else None, "min": min, "max": max}
+    rows = [["Benchmark", *(title for title, _ in columns.values())]]
+    rows += [[f"  step {step['step']}", *(show(step[key]) for key, (_, show) in columns.items())] for step in steps]
+    for name, statistic in statistics.items():
+        if statistic:
+            rows.append([f"  {name}", *(show(statistic([s[key] for s in steps])) for key, (_, show) in columns.items())])
+    return _table(rows)
+
+
+def render_with_notes(summary: RunSummary) -> str:
+    return "\n".join([render(summary), *(line for note in summary.notes for line in _wrapped(f"Warning: {note}", ""))])
+
+
+def compare(runs: dict[str, RunSummary]) -> str:
+    """Side by side, with each run's ratio to the first."""
+    summaries = list(runs.values())
+    rows = [["", *runs], ["device", *(_devices(summary.setup) for summary in summaries)]]
+    figures = {**_COLUMNS, "throughput/device/useful_mfu": ("useful MFU", "{:.2%}".format)}
+    for key, (title, show) in figures.items():
+        values = [summary.rates.get(key) for summary in summaries]
+        cells = ["-" if value is None else show(value) for value in values]
+        ratios = [f" ({value / values[0]:.2f}x)" if i and value and values[0] else "" for i, value in enumerate(values)]
+        if any(values):
+            rows.append([title, *map(str.__add__, cells, ratios)])
+    rows += [[""] * len(rows[0]), ["Share of the time", *[""] * len(runs)]]
+    for key in BREAKDOWN:
+        if any(summary.breakdown[key] >= 0.0005 for summary in summaries):
+            rows.append([f"  {key}", *(f"{summary.breakdown[key]:.1%}" for summary in summaries)])
+    rows += [[""] * len(rows[0]), ["First to change", *(s.findings[0].cause if s.findings else "-" for s in summaries)]]
+    return "\n".join(_table(rows))

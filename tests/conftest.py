@@ -1,0 +1,32 @@
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.helpers import FakeTime
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def time(monkeypatch):
+    """The host clock moves only when a test says so."""
+    fake = FakeTime()
+    monkeypatch.setattr("lightning_throughput.clock.time", SimpleNamespace(perf_counter=lambda: fake.now))
+    return fake
