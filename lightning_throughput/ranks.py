@@ -18,20 +18,31 @@ import torch.distributed as dist
 from lightning_throughput import torch_internals as internals
 
 PATIENCE = timedelta(seconds=30)
+_HOST_BYTES = 64
 
 
 class Ranks:
     def __init__(self, rank: int, world_size: int, device: torch.device) -> None:
         self.rank, self.world_size = rank, world_size
         self._meetings: Counter[str] = Counter()
+        self._hosts: np.ndarray | None = None
         if world_size > 1:
             self._device = torch.device("cpu") if dist.get_backend() == "gloo" else device
             self._store: Any = dist.PrefixStore("lightning_throughput", internals.default_store())
-            self._store.set(f"host/{rank}", socket.gethostname())
 
     def sum(self, payload: np.ndarray) -> np.ndarray:
         if self.world_size == 1:
             return payload
+        if self._hosts is not None:
+            return self._all_reduce(payload)
+        # Host names ride along the first time. When they are needed, rank 0 may have left and taken the store with it.
+        hosts = np.zeros((self.world_size, _HOST_BYTES // 4))
+        hosts[self.rank] = np.array([socket.gethostname().encode()], f"S{_HOST_BYTES}").view(np.uint32)
+        summed = self._all_reduce(np.append(payload, hosts))
+        self._hosts = summed[payload.size :].astype(np.uint32).view(f"S{_HOST_BYTES}")
+        return summed[: payload.size]
+
+    def _all_reduce(self, payload: np.ndarray) -> np.ndarray:
         tensor = torch.from_numpy(payload).to(self._device)
         dist.all_reduce(tensor)
         return tensor.cpu().numpy()
@@ -60,6 +71,4 @@ class Ranks:
         return True
 
     def host_of(self, rank: int) -> str:
-        if rank == self.rank:
-            return socket.gethostname()
-        return self._store.get(f"host/{rank}").decode() if self._store.check([f"host/{rank}"]) else "unknown"
+        return socket.gethostname() if self._hosts is None else self._hosts[rank].decode(errors="replace")

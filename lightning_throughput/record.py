@@ -80,6 +80,18 @@ class Ledger:
         self._steps, self._stride = 0, 1
 
 
+def one_second_and_the_rest(rows: np.ndarray) -> np.ndarray:
+    """For evaluation, where ranks do not keep step: a mean second of this rank's measured work, so that the job's rate
+    is the sum of the ranks' own, and a row that is left out of the rates but makes the totals whole.
+    """
+    measured = rows[(rows[:, COLUMN["left_out"]] == 0) & (rows[:, COLUMN["steps"]] > 0)].sum(0)
+    seconds = measured[TRAINING].sum()
+    second = measured / seconds if seconds else measured
+    rest = rows.sum(0) - second
+    second[COLUMN["left_out"]], rest[COLUMN["left_out"]] = not seconds, True
+    return np.stack([second, rest])
+
+
 def pack(rows: np.ndarray, state: RankState, rank: int, world_size: int) -> np.ndarray:
     """Each rank writes what is its own into its own slot and leaves zeros elsewhere, so one sum carries both."""
     slot = _LANES * len(rows) + len(state)

@@ -24,7 +24,7 @@ from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
 from lightning_throughput.outputs import Outputs
 from lightning_throughput.ranks import Ranks
-from lightning_throughput.record import CHECKPOINT, COLUMN, DATA_WAIT, FORWARD, OTHER, WARMUP, RankState
+from lightning_throughput.record import CHECKPOINT, DATA_WAIT, FORWARD, OTHER, WARMUP, RankState
 from lightning_throughput.summary.account import summarize
 from lightning_throughput.summary.data import RunSummary, Setup
 from lightning_throughput.tally import Tally
@@ -55,13 +55,13 @@ class Run:
             )
         self._telemetry = self._try("Reading NVML", self._start_telemetry)
         observes = not options.flops and not options.flops_per_token
-        self._estimator = self._try("Observing FLOPs", Estimator, loop.module, notes) if observes else None
+        estimator = self._try("Observing FLOPs", Estimator, loop.module, notes) if observes else None
         self._try("Noticing compilation", lambda: self._stack.enter_context(internals.on_compile(self._compiling)))
         hints = loop.hints()
         if options.pad_token_id is not None or options.flops_per_token:
             hints = replace(hints, reads_text=True)
         counter = Counter(hints, options.ignore_index, options.pad_token_id)
-        self._tally = Tally(options, counter, self._estimator, self._device.peak, loop.sharing, notes)
+        self._tally = Tally(options, counter, estimator, self._device.peak, loop.sharing, notes)
         self._meter = Meter(clock_for(loop.device), self._tally, loop.world_size, loop.device.type != "cpu")
         self.enter = self._meter.enter
         loop.instrument(self, self._stack, notes)
@@ -106,6 +106,7 @@ class Run:
             elif logs:
                 self._exchange(self._meter.take())
             if logs:
+                self.notes.flush()
                 self._log(self.loop.step, self._remaining_seconds)
 
     def _end_step(self) -> None:
@@ -136,16 +137,17 @@ class Run:
         """After a failure other ranks may be anywhere, so nothing is exchanged with them."""
         self._stack.close()
         self._tally.abandon()
-        if self.loop.world_size == 1 or (not failed and self._all_ranks_finished()):
+        if self.loop.world_size == 1 or not failed:
             rows = np.vstack([self._meter.take(), self._meter.tail()])
-            self._exchange(rows if self.loop.stage == "fit" else _in_two_rows(rows))
+            if self._all_ranks_finished():
+                self._exchange(rows if self.loop.stage == "fit" else record.one_second_and_the_rest(rows))
         history, unlogged = self.history, self.history.unlogged
         step = max(self.loop.step - 1, 0)
         if unlogged and (unlogged.total("steps") or unlogged.total("samples")):
             self._log(step, lambda step_seconds: math.inf)
         if not history.run or not history.run.total("steps"):
             return None
-        estimator = self._estimator
+        estimator = self._tally.estimator
         float32_share = estimator.float32_share if estimator and self._device.tensor_cores else 0.0
         summary = replace(
             summarize(history, self.setup, float32_share, self._ranks.host_of),
@@ -160,10 +162,11 @@ class Run:
     def _all_ranks_finished(self) -> bool:
         steps = self._meter.steps if self.loop.stage == "fit" else 0
         sums = self._ranks.meet("end", np.array([steps, steps**2]))
-        if sums is None or int(sums[0]) ** 2 != self.loop.world_size * int(sums[1]):  # equal only if all are
+        together = sums is not None and int(sums[0]) ** 2 == self.loop.world_size * int(sums[1])  # only if all agree
+        if not together:
             self.notes.say("The last steps are not counted", "the ranks did not all finish at the same step")
-            return False
-        return True
+        self.notes.flush()
+        return together
 
     def _totals_now(self) -> Totals:
         sums = self._ranks.meet("checkpoint", self._meter.untaken())
@@ -179,7 +182,6 @@ class Run:
         job = record.unpack(payload, len(rows), loop.world_size)
         interval = metrics.reduce_record(job, loop.sharing)
         self.history.add(interval, job.ranks)
-        self.notes.flush()
         return interval
 
     def _log(self, step: int, remaining_seconds: Callable[[float], float]) -> None:
@@ -225,11 +227,3 @@ class Run:
         except Exception as error:
             self.notes.failed(what, error)
             return None
-
-
-def _in_two_rows(rows: np.ndarray) -> np.ndarray:
-    """Evaluating ranks do not keep step, and may have unequal numbers of batches: each leaves out its own warm-up."""
-    left_out = (rows[:, COLUMN["left_out"]] != 0) | (rows[:, COLUMN["steps"]] == 0)
-    merged = np.stack([rows[left_out].sum(0), rows[~left_out].sum(0)])
-    merged[0, COLUMN["left_out"]] = 1
-    return merged

@@ -127,10 +127,10 @@ class LengthAwareSampler(DistributedSampler[int]):
         else:
             by_length, rest_at = np.argsort(self.lengths, kind="stable"), in_rounds
         rest = slice(rest_at, rest_at + count - in_rounds)
-        # Dealt out like cards, so that in each round all ranks get nearly the same lengths, from a rotating start.
-        dealt = np.delete(by_length, rest).reshape(rounds, self.batch_size, ranks)
-        last = np.resize(by_length[rest], sum(shares))[rank::ranks]
-        return np.concatenate([dealt[turns, :, (rank + turns) % ranks].ravel(), last])
+        batches = np.delete(by_length, rest).reshape(rounds, ranks, self.batch_size)
+        last = np.resize(by_length[rest], sum(shares))[sum(shares[:rank]) :][: shares[rank]]
+        # Ranks take turns at the longest batch of a round.
+        return np.concatenate([batches[turns, (rank + turns) % ranks].ravel(), last])
 
     def _stats(self, order: np.ndarray) -> SamplerStats:
         lengths, starts = self.lengths[order], np.arange(0, len(order), self.batch_size)

@@ -20,7 +20,6 @@ from lightning_throughput.record import COLUMN, COUNTS
 
 _FIRST_COUNT, _FLOPS = COLUMN[COUNTS[0]], COLUMN["flops"]
 _NO_COST = Cost(math.nan, math.nan, math.nan), math.nan
-_HINTS = {"tokens": " (for token ids, pad_token_id= will do)"}
 
 
 @dataclass(slots=True)
@@ -116,7 +115,7 @@ class Tally:
             if ticket and self.estimator:
                 values[0] = self.estimator.end(ticket, self._batches[0], self._observer, step, self.backwards, self.compiled)
         except Exception as error:
-            ticket = None
+            ticket = self.estimator = None  # it may be in no state to go on
             self.notes.failed("Observing FLOPs", error)
         disturbed = self.compiled or self._observer is not None
         entry = Entry([batch.layout for batch in self._batches], values, ticket, disturbed, counted)
@@ -148,19 +147,24 @@ class Tally:
     def _counts(self, entry: Entry) -> list[Sequence[Any]]:
         if self._options.count or not entry.counted:
             return entry.values[2:] if entry.counted else [UNKNOWN]
-        counts: list[Sequence[Any]] = []
+        found: list[Sequence[Any]] = []
         start = 2
         for layout in entry.layouts:
-            for name, seen in layout.doubts.items():
-                self.notes.say(
-                    f"{name.capitalize()} are not counted",
-                    f"a batch of {seen} can be read in more than one way. "
-                    f"Pass count=lambda batch: BatchCounts(...) to settle it{_HINTS.get(name, '')}",
-                )
-            counts.append(add_up(layout, entry.values[start : (start := start + len(layout.texts) + len(layout.graph_indices))]))
-            if entry.ticket and self.estimator and layout.texts and counts[-1][0] > sum(t.rows for t in layout.texts):
+            end = start + len(layout.texts) + len(layout.graph_indices)
+            counts, start = add_up(layout, entry.values[start:end]), end
+            found.append(counts)
+            if layout.doubts or counts.tokens is math.nan:
+                self._explain(layout)
+            if entry.ticket and self.estimator and layout.texts and counts.samples > sum(t.rows for t in layout.texts):
                 self.estimator.saw_packed_rows(entry.ticket)
-        return counts
+        return found
+
+    def _explain(self, layout: Layout) -> None:
+        for name in layout.doubts or ["tokens"]:
+            if (topic := f"{name.capitalize()} are not counted") not in self.notes.said:
+                seen = ", ".join(map(str, layout.entries[:8])) or "no tensors"
+                remedy = "count=lambda batch: BatchCounts(...)" + (", or pad_token_id=" if name == "tokens" else "")
+                self.notes.say(topic, f"a batch of {seen} can be read in more than one way. To settle it, pass {remedy}")
 
     def _cost(self, entry: Entry, tokens: float, padding: float) -> tuple[Cost, float] | None:
         """With the FLOPs that went to padding."""

@@ -25,21 +25,22 @@ class Layout:
     frames: float | None = None
     texts: list[Text] = field(default_factory=list)
     graph_indices: list[int] = field(default_factory=list)
-    doubts: dict[str, str] = field(default_factory=dict)  # what cannot be counted, and the entries that were seen
+    doubts: set[str] = field(default_factory=set)  # the counts that cannot be known
+    entries: list[Entry] = field(default_factory=list)
 
 
 def find_layout(signature: Signature, hints: Hints) -> Layout:
     entries = entries_of(signature)
-    layout = Layout(*_family_and_dims(entries, hints.stacked))
+    layout = Layout(*_family_and_dims(entries, hints.stacked), entries=entries)
     for number in sorted({entry.path[0] for entry in entries}):
         part = [entry for entry in entries if entry.path[0] == number]
         for add in (_add_texts_and_samples, _add_frames):
             try:
                 add(layout, part, hints)
             except AmbiguousError as error:
-                layout.doubts[str(error)] = ", ".join(map(str, part[:8]))
+                layout.doubts.add(str(error))
     if not entries:
-        layout.doubts["samples"] = "no tensors"
+        layout.doubts.add("samples")
     return layout
 
 

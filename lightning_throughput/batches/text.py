@@ -82,7 +82,7 @@ def _named_text(ids: Entry, entries: list[Entry], hints: Hints) -> list[Text]:
         return min(_nearest(matches, ids), key=lambda e: wanted.index(e.name), default=None)
 
     text = Text(math.prod(shape[:-1]), shape[-1], None if ids.name == "inputs_embeds" else ids.position)
-    if mask := beside(_MASKS):
+    if mask := beside(_MASKS) or beside(_MASKS, (text.rows, 1, 1, text.width)) or beside(_MASKS, (text.rows, 1, text.width)):
         text = replace(text, mask=mask.position)
     elif mask := beside(_INVERTED_MASKS):
         text = replace(text, mask=mask.position, mask_kind="inverted")

@@ -40,6 +40,7 @@ def flops_per_token(config: Any, seq_len: int) -> float:
 
 
 def _without_weights(config: Any, transformers: Any) -> torch.nn.Module:
+    config._experts_implementation = "eager"  # a grouped matmul insists on real strides
     # Evaluation mode switches off layer drop, router noise and dropout, and changes no matmul.
     with torch.device("meta"):
         model = _model_class(config, transformers)(config).eval()

@@ -88,6 +88,10 @@ class CostModel:
 
     def learn(self, sample: Sample, after_a_pause: bool) -> bool:
         """Returns whether the sample held a surprise."""
+        if sample.rows.needs_documents and not all(earlier.rows.follows_batch for earlier in self.samples):
+            self.samples, self.noisy = [], False  # now we know where the batch marks its documents
+        elif self.samples and self.rows.needs_documents and not sample.rows.follows_batch:
+            return False
         cost = sample.rows.cost.model
         expected = self.predict(sample.dims, sample.activity) if self.samples else None
         surprise = expected is None or not math.isclose(expected.model, cost, rel_tol=_FORETOLD)

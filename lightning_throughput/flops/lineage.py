@@ -62,8 +62,10 @@ class Lineage:
         for storage in map(internals.storage_of, outputs):
             if storage not in storages:  # fresh memory, perhaps at the address of something that has gone
                 self._weights_in[storage] = weights if only_moves else frozenset()
-                # `backward()` makes the first gradient with ones_like, just before backward begins.
-                (self._from_forward.add if forward and name != "ones_like" else self._from_forward.discard)(storage)
+            elif not name.endswith("_"):
+                continue
+            # `backward()` makes the first gradient with ones_like, just before backward begins.
+            (self._from_forward.add if forward and name != "ones_like" else self._from_forward.discard)(storage)
         return bool(weights)
 
     def read_by_graph(self, inputs: list[torch.Tensor]) -> None:

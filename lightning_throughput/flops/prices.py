@@ -109,7 +109,7 @@ def _product(first: int, times: int = 1) -> Callable[[Call], Work]:
     def work(call: Call) -> Work:
         a, b = call.args[first : first + 2]
         if a.is_nested or a.layout != torch.strided or b.layout != torch.strided:
-            return _irregular_matmul(a, b)
+            return Work(_irregular_matmul(a, b).flops * times)
         batches = math.prod(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
         return _matmul(2 * batches * math.prod(a.shape[-2:]) * (b.shape[-1] if b.ndim > 1 else 1) * times, a, b)
 

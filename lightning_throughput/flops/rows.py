@@ -158,11 +158,14 @@ def _grid_pairs(queries: list[int], keys: list[int]) -> list[tuple[int, int]]:
 def _separator(ids: np.ndarray | None, starts: np.ndarray) -> _Separator | None:
     if ids is None or len(ids) != len(starts):
         return None
+    found = []
     for ends_document, marks in ((True, ids[:, : starts.shape[1] - 1]), (False, ids[:, 1 : starts.shape[1]])):
         tokens = marks[starts[:, 1:]]
         if tokens.size and np.array_equal(marks == tokens[0], starts[:, 1:]):
-            return _Separator(int(tokens[0]), ends_document)
-    return None
+            found.append(_Separator(int(tokens[0]), ends_document))
+    if len(found) > 1:  # any token beside a lone boundary would fit, so ask the ends of the rows
+        found = [rule for rule in found if (ids[:, -1 if rule.ends_document else 0] == rule.token).any()]
+    return found[0] if found else None
 
 
 def _starts(grid: Grid, documents: bool | _Separator) -> Any:

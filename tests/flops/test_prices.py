@@ -102,7 +102,8 @@ def test_documents_that_only_a_separator_token_marks(separator_ends_document):
         return attend(attn_mask=within_documents(marks.cumsum(1) - marks * separator_ends_document))
 
     def split(length):
-        return {"input_ids": tokens(1, 16)["input_ids"] * (length - separator_ends_document != K)}
+        separators = [length - 1, 15] if separator_ends_document else [0, length]
+        return {"input_ids": tokens(1, 16)["input_ids"].index_fill(1, torch.tensor(separators), 0)}
 
     run = fit(Module(step=step), [split(4), split(4), split(8), split(4)])
     assert step_flops(run) == [16_896, 16_896, 13_824, 16_896]

@@ -1,0 +1,195 @@
+"""What each rank runs. A scenario's result goes to rank<N>.json."""
+
+import json
+import os
+import sys
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_throughput import BatchCounts, LengthAwareSampler, ThroughputMFUCallback, clock, ranks
+from tests.helpers import PEAK, Batches, FakeTime, Module, fit, make_trainer, padded, tokens
+
+RANK = int(os.environ.get("NODE_RANK", os.environ.get("LOCAL_RANK", 0)))
+time = FakeTime()
+
+
+def on_two_ranks(module, batches, trainer=None, **options):
+    run = fit(module, batches, {"devices": 2, "strategy": "ddp", **(trainer or {})}, **options)
+    metrics = {key: value.item() for key, value in run.trainer.callback_metrics.items()}
+    return {**asdict(run.summary), "metrics": metrics, "warnings": run.warnings, "steps": run.trainer.global_step}
+
+
+def taking(forward=1.0, backward=0.0):
+    def step(net, batch):
+        time.spend(forward)
+        loss = torch.ones((), requires_grad=True) * 1
+        loss.register_hook(lambda _: time.spend(backward))
+        return loss
+
+    return Module(step=step)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 16, bias=False), nn.Linear(16, 16, bias=False))
+
+
+def per_position(net, batch):
+    time.spend(1)
+    return net(torch.ones(batch["input_ids"].numel(), 16, requires_grad=True)).sum()
+
+
+def ddp():
+    """Many fits in one pair of processes, since starting them takes longer than all the fits."""
+    clock.time = SimpleNamespace(perf_counter=lambda: time.now)
+    batch = [padded([6, 4]), padded([10, 10, 10])][RANK]
+    results = {
+        "unequal": on_two_ranks(Module(mlp(), per_position), [batch] * 6, peak_flops=[1e6, 2e6][RANK]),
+        "sixty": on_two_ranks(taking(), [batch] * 4, flops=lambda batch: 0.6 * PEAK),
+        "mixed": on_two_ranks(taking(), [[batch, torch.zeros(2, 8, 3, 4, 4)][RANK]] * 4),
+        "failing": on_two_ranks(taking(), [batch] * 4, count=lambda batch: BatchCounts(2 / (1 - RANK))),
+        "no peak": on_two_ranks(taking(), [batch] * 4, peak_flops=None),
+        "straggler": on_two_ranks(taking(*[(1, 5), (4, 2)][RANK]), [batch] * 20),
+        "overloaded": on_two_ranks(taking(*[(3, 6), (1, 8)][RANK]), [batch] * 20, flops=lambda batch: [3, 1][RANK]),
+        "healthy": on_two_ranks(taking(1, 2), [tokens(2, 4)] * 20),
+        "benchmark": on_two_ranks(taking(), [batch] * 20, benchmark_steps=3),
+    }
+
+    def sharing_the_slow_step(net, batch):  # only rank 1 meets a new shape, but both wait for its observation
+        time.spend(50 if module.global_step == 4 else 1)
+
+    module = Module(step=sharing_the_slow_step)
+    results["left out"] = on_two_ranks(module, [tokens(2, 4 + (RANK and step == 4)) for step in range(8)])
+
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        on_two_ranks(taking(), [batch] * 100, {"log_every_n_steps": 50})
+    results["collectives"] = sum(call.args[0].dtype == torch.float64 for call in all_reduce.call_args_list)
+
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=7)
+    on_two_ranks(taking(), [batch] * 10, {"log_every_n_steps": 4, "enable_checkpointing": True}, others=[saver])
+
+    stop = LambdaCallback(on_train_batch_start=lambda trainer, *_: setattr(trainer, "should_stop", RANK == 1))
+    results["held back"] = on_two_ranks(taking(), [batch] * 10, {"min_steps": 10, "log_every_n_steps": 4}, others=[stop])
+
+    indices = []
+    loader = DataLoader(range(42), 4, sampler=LengthAwareSampler(range(0, 4200, 100), 4))
+    on_two_ranks(Module(step=lambda net, batch: indices.append(batch.tolist())), loader)
+    results["sampled"] = indices
+
+    trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), devices=2, strategy="ddp")
+    trainer.test(Module(step=lambda net, batch: time.spend(1)), Batches([batch] * [4, 6][RANK]))
+    results["tested"] = {key: value.item() for key, value in trainer.callback_metrics.items()}
+    return results
+
+
+def spawn():
+    callback = ThroughputMFUCallback(peak_flops=PEAK)
+    trainer = make_trainer(callback, devices=2, strategy="ddp_spawn")
+    trainer.fit(Module(), Batches([tokens(2, 4)] * 5))
+    return [trainer.callback_metrics["seen/tokens"].item(), callback.summary.totals["tokens"]]
+
+
+def torchrun():
+    return on_two_ranks(Module(), [tokens(2, 4 + RANK)] * 5)
+
+
+def two_hosts():
+    batch = {**tokens(2, 3 + RANK), "video": torch.zeros(2, 8, 3, 16, 16)}
+    return on_two_ranks(Module(), [batch] * 5, {"devices": 1, "num_nodes": 2})
+
+
+class Sharded(Module):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        tensor, data = self.device_mesh["tensor_parallel"], self.device_mesh["data_parallel"]
+        if tensor.size() > 1:
+            parallelize_module(self.net, tensor, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        if data.size() > 1:
+            fully_shard(self.net, mesh=data)
+
+
+def on_a_mesh(data, tensor, **options):
+    clock.time = SimpleNamespace(perf_counter=lambda: time.now)
+    batches, weights = [tokens(1, 5 + RANK // tensor)] * 4, []
+    for watched in (False, True):
+        torch.manual_seed(0)
+        module = Sharded(mlp(), per_position, lambda module: torch.optim.SGD(module.net.parameters(), lr=1e-3))
+        trainer = {"devices": data * tensor, "strategy": ModelParallelStrategy(data, tensor, process_group_backend="gloo")}
+        if watched:
+            result = on_two_ranks(module, batches, trainer, **options)
+        else:
+            make_trainer(**trainer).fit(module, Batches(batches))
+        weights.append(module.net[0].weight.to_local().tolist())
+    return {**result, "untouched": weights[0] == weights[1]}
+
+
+def two_rank_meshes():
+    return {"tensor": on_a_mesh(1, 2), "fsdp2": on_a_mesh(2, 1), "by token": on_a_mesh(1, 2, flops_per_token=3_072)}
+
+
+def four_rank_mesh():
+    return on_a_mesh(2, 2)
+
+
+def fsdp():
+    """Lightning's FSDPStrategy refuses the CPU, but torch's wrapper runs there."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    class OnCpu(DDPStrategy):
+        def configure_ddp(self):
+            self.model.net = FullyShardedDataParallel(self.model.net, device_id=torch.device("cpu"), use_orig_params=True)
+
+    return on_two_ranks(Module(mlp(), per_position), [tokens(1, 5 + RANK)] * 4, {"strategy": OnCpu()})
+
+
+def failing(error):
+    def step(net, batch):
+        if RANK == 0 and module.global_step == 6:
+            raise error
+
+    class NoBarrier(DDPStrategy):  # Lightning's own barrier after the save would wait for the healthy rank
+        def barrier(self, name=None):
+            if name != "Trainer.save_checkpoint":
+                super().barrier(name)
+
+    module = Module(step=step)
+    trainer = {"log_every_n_steps": 4, "strategy": NoBarrier(), "enable_checkpointing": True}
+    try:
+        on_two_ranks(module, [tokens(2, 4)] * 10, trainer, others=[OnExceptionCheckpoint(".")])
+    except BaseException as caught:
+        return repr(caught)
+
+
+def exception():
+    return failing(ValueError("mine"))
+
+
+def interrupt():
+    return failing(KeyboardInterrupt())
+
+
+def early_stop():
+    ranks.PATIENCE = timedelta(seconds=2)
+    stop = LambdaCallback(on_train_batch_end=lambda trainer, *args: setattr(trainer, "should_stop", RANK == 0 and args[-1] == 5))
+    try:
+        return on_two_ranks(Module(), [tokens(2, 4)] * 10, {"log_every_n_steps": 4}, others=[stop])
+    except RuntimeError as error:  # the rank that goes on loses its peer, as it would without us
+        return str(error)
+
+
+if __name__ == "__main__":
+    result = globals()[sys.argv[1]]()
+    Path(f"rank{RANK}.json").write_text(json.dumps(result))
+    sys.stdout.flush()
+    os._exit(0)  # a broken process group can hang the interpreter's exit

@@ -1,0 +1,54 @@
+import pytest
+import torch
+import transformers as T
+
+from lightning_throughput import flops_per_token
+from tests import models as M
+from tests.models import causal_pairs, llama_flops
+
+
+def close(value):
+    return pytest.approx(value, rel=M.ROTARY)
+
+
+def test_llama_70b():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    config = T.LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256, max_position_embeddings=8192)
+    weights = 80 * (2 * 8192 * 8192 + 2 * 8192 * 1024 + 3 * 8192 * 28672) + 8192 * 128256
+    state = torch.get_rng_state()
+    assert flops_per_token(config, 8192) == close(6 * weights + 12 * 80 * 8192 * 8193 / 2)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("length", [3, 16, 100_000])
+def test_a_sliding_window(length):
+    config = T.MistralConfig(**M.DECODER, sliding_window=4)
+    assert flops_per_token(config, length) == close(llama_flops(length, causal_pairs(length, 4)) / length)
+
+
+def test_only_routed_experts_count():
+    config = T.MixtralConfig(**M.DECODER, num_local_experts=8, num_experts_per_tok=2)
+    assert flops_per_token(config, 16) == close(llama_flops(16, causal_pairs(16), 2 * M.MLP + 8 * M.WIDTH) / 16)
+
+
+def test_gpt2():
+    assert flops_per_token(T.GPT2Config(), 1024) == close(6 * (12 * 12 * 768**2 + 768 * 50257) + 12 * 12 * 768 * 1025 / 2)
+
+
+def test_bert_attends_both_ways():
+    weights = 12 * 12 * 768**2 + 768**2 + 768 * 30522
+    assert flops_per_token(T.BertConfig(), 128) == close(6 * weights + 12 * 12 * 768 * 128)
+
+
+def test_an_encoder_decoder():
+    weights = 12 * (12 + 16) * 1024**2 + 1024 * 50265
+    assert flops_per_token(T.BartConfig(), 64) == close(6 * weights + 12 * 12 * 1024 * (64 + 64 + 65 / 2))
+
+
+@pytest.mark.parametrize(
+    ("config", "length", "message"),
+    [({"hidden_size": 8}, 8, "transformers config"), (T.GPT2Config(), 0, "seq_len"), (T.ResNetConfig(), 8, "tokens")],
+)
+def test_bad_input(config, length, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        flops_per_token(config, length)

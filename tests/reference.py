@@ -1,0 +1,32 @@
+"""A count of FLOPs that shares no code with the package: torch's own counter, with attention written out."""
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
+
+
+def _convolution_backward(out, x, weight, _bias, _stride, _padding, _dilation, transposed, _pad, _groups, wanted, **_):
+    """Each gradient costs what forward did. torch's formula ignores groups."""
+    return conv_flop_count(x, weight, out, transposed) * sum(wanted[:2])
+
+
+def reference_flops(work):
+    """It takes the full square of attention, so compare it with `mfu_palm`."""
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward})
+    counter.mod_tracker = _NoModules()
+    with sdpa_kernel(SDPBackend.MATH), counter:
+        work()
+    return counter.get_total_flops()
+
+
+class _NoModules:
+    """The counter's own tracker hooks every module's inputs, and fails on some."""
+
+    parents = ("Global",)
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *_):
+        pass
