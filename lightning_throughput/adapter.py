@@ -49,6 +49,21 @@ def close_progress_bar(trainer: Any) -> None:
         stop()
 
 
+def log_row(logger: Any, row: dict[str, float], step: int) -> None:
+    """TensorBoardLogger writes an event for each scalar. One event for the row takes a tenth of the time."""
+    method = getattr(logger.log_metrics, "__qualname__", "")
+    if method == "TensorBoardLogger.log_metrics" and not logger._prefix and "torch" in type(logger.experiment).__module__:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary()
+        for key, value in row.items():
+            summary.value.add(tag=key, simple_value=value)
+        logger.experiment._get_file_writer().add_summary(summary, step)
+    else:
+        logger.log_metrics(row, step)
+        logger.save()
+
+
 class Follower(Protocol):
     """What `Loop.instrument` reports to. Nothing here may raise, but for the function that it is given."""
 

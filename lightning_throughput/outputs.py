@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_throughput.adapter import Loop
+from lightning_throughput.adapter import Loop, log_row
 from lightning_throughput.notes import Notes
 from lightning_throughput.summary.data import RunSummary
 from lightning_throughput.summary.text import number, render
@@ -32,8 +32,7 @@ class Outputs:
         self._loop.publish(_as_tensors(row), stale, progress)
         for logger in self._loop.loggers:
             with self._guarding(logger):
-                logger.log_metrics({**row, "epoch": self._loop.epoch} if self._loop.stage == "fit" else row, step)
-                logger.save()
+                log_row(logger, {**row, "epoch": self._loop.epoch} if self._loop.stage == "fit" else row, step)
 
     def write_summary(self, summary: RunSummary, step: int) -> None:
         folders = set()

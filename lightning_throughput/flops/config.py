@@ -97,6 +97,10 @@ class _Weightless(internals.DispatchMode):
         )
         if in_place or not only_shapes:
             return func(*args, **kwargs)
+        if internals.name_of(func) == "topk":  # a token's experts must differ, for some routers to count them all
+            axis = args[2] if len(args) > 2 else -1
+            chosen = torch.arange(args[1], device="cpu").expand(shapes[1].movedim(axis, -1).shape)
+            return _ghost(shapes[0]), chosen.movedim(-1, axis).contiguous()
         return internals.tree_map(_stand_in, shapes)
 
 

@@ -57,6 +57,7 @@ SPECIAL = {
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "gpt_bigcode": {"num_key_value_heads": 1},
+    "nemotron": {"num_key_value_heads": 4},
     "jetmoe": {"num_key_value_heads": 2},
     "mt5": {"decoder_start_token_id": 0},
 }

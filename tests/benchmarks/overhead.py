@@ -1,0 +1,207 @@
+"""What monitoring costs: no callback, Lightning's ThroughputMonitor and ours, interleaved in one process.
+
+python -m tests.benchmarks.overhead [--workloads gpt2 ...] [--rounds 9] [--no-compile] [--ranks 1]
+
+On a GPU the workloads are full size. On a CPU they are scaled down, and the host time spent in each monitor's code is
+the figure to read, since whole steps there vary by more than either monitor costs.
+"""
+
+import argparse
+import logging
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from itertools import product
+
+import lightning.pytorch as L
+import torch
+import transformers as T
+from lightning.pytorch.callbacks import ThroughputMonitor
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightning_throughput import ThroughputMFUCallback, adapter
+from tests.distributed.launch import free_port
+from tests.helpers import QUIET, Batches, padded
+
+GPU = torch.cuda.is_available()
+WARM_UP, BLOCK = 50, 50  # steps: the block is a whole number of log intervals, and ends before our next look at step 419
+
+
+def gpt2(width, layers, vocab):
+    dropout = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0)
+    config = T.GPT2Config(n_embd=width, n_layer=layers, n_head=max(width // 64, 1), vocab_size=vocab, use_cache=False, **dropout)
+    return T.GPT2LMHeadModel(config)
+
+
+def resnet():
+    small = {"embedding_size": 8, "hidden_sizes": [16, 32, 64, 128], "depths": [1, 1, 1, 1]}
+    rows, size = (128, 224) if GPU else (8, 64)
+    batch = {"pixel_values": torch.randn(rows, 3, size, size), "labels": torch.zeros(rows, dtype=torch.long)}
+    return T.ResNetForImageClassification(T.ResNetConfig(**({} if GPU else small))), [batch]
+
+
+def uneven(rows, longest):
+    rng = random.Random(0)
+    return [padded([rng.randint(8, longest) for _ in range(rows)], prompt=4) for _ in range(BLOCK)]
+
+
+class Nothing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, **batch):
+        return (self.weight * 1,)
+
+
+WORKLOADS = {
+    "hooks": lambda: (Nothing(), [padded([512] * 4 + [300] * 4, prompt=4)]),
+    "tiny": lambda: (gpt2(32, 2, 128), [padded([16] * 4)]),
+    "gpt2": lambda: (gpt2(768, 12, 50257), [padded([1024] * 16)]) if GPU else (gpt2(128, 2, 512), [padded([128] * 4)]),
+    "padded": lambda: (gpt2(768, 12, 50257), uneven(16, 512)) if GPU else (gpt2(128, 2, 512), uneven(8, 64)),
+    "resnet": resnet,
+}
+
+
+class Trained(L.LightningModule):
+    flops_per_batch = 1e9
+
+    def __init__(self, net):
+        super().__init__()
+        self.net, self.marks = net, []
+
+    def training_step(self, batch):
+        loss = self.net(**batch)[0]
+        self.log("loss", loss)
+        return loss
+
+    def on_train_batch_start(self, batch, index):
+        if index in (WARM_UP + 5, WARM_UP + 5 + BLOCK):  # just after our second look
+            if GPU:
+                torch.cuda.synchronize()
+            self.marks.append((time.perf_counter(), Stopwatch.seconds))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-6)
+
+
+class Stopwatch:
+    """Adds up the time inside a monitor's code: its hooks and, for ours, what its wrappers call as well."""
+
+    seconds, depth = 0.0, 0
+
+    @classmethod
+    def counting(cls, function, counts=True):
+        def timed(*args, **kwargs):
+            outer, cls.depth = cls.depth, int(counts)
+            sign, start = cls.depth - outer, time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                cls.seconds += sign * (time.perf_counter() - start)
+                cls.depth = outer
+
+        return timed
+
+
+def peer():
+    def real_and_scored(batch):
+        if "attention_mask" in batch:
+            return int(batch["attention_mask"].sum()) + int((batch["labels"] != -100).sum())
+        return len(batch["labels"])
+
+    return ThroughputMonitor(batch_size_fn=lambda batch: len(batch["labels"]), length_fn=real_and_scored, window_size=2)
+
+
+MONITORS = {"none": lambda: None, "peer": peer, "ours": lambda: ThroughputMFUCallback(peak_flops=None if GPU else 1e12, verbose=False)}
+
+
+def time_our_wrappers():
+    patched = adapter.patched
+    adapter.patched = lambda owner, name, around: patched(
+        owner, name, lambda inner: Stopwatch.counting(around(Stopwatch.counting(inner, counts=False)))
+    )
+    phase = adapter._optimizer_step  # its closure runs the model, inside the optimizer, inside our wrapper
+    adapter._optimizer_step = lambda *args, **kwargs: lambda step: (
+        lambda wrapped: lambda optimizer, closure, *a, **k: wrapped(optimizer, Stopwatch.counting(closure, False), *a, **k)
+    )(phase(*args, **kwargs)(lambda optimizer, closure, *a, **k: step(optimizer, Stopwatch.counting(closure), *a, **k)))
+
+
+def one_block(net, batches, monitor, log_every, ranks):
+    """Seconds a step, and those of them in the monitor's code."""
+    callback, module = MONITORS[monitor](), Trained(net)
+    for hook in ("on_train_batch_start", "on_train_batch_end") if callback else ():
+        setattr(callback, hook, Stopwatch.counting(getattr(callback, hook)))
+    steps = WARM_UP + BLOCK + 6
+    with tempfile.TemporaryDirectory() as folder:
+        L.Trainer(
+            **{**QUIET, "accelerator": "auto" if GPU else "cpu"},
+            devices=ranks,
+            precision="bf16-mixed" if GPU else "32-true",
+            max_epochs=1,
+            log_every_n_steps=log_every,
+            logger=TensorBoardLogger(folder),
+            callbacks=[callback] if callback else [],
+        ).fit(module, Batches([batches[step % len(batches)] for step in range(steps)]))
+    return [(end - start) / BLOCK for start, end in zip(*module.marks)]
+
+
+def spread(values, unit, digits=0):
+    low, middle, high = statistics.quantiles(values, n=4) if len(values) > 1 else values * 3
+    return f"{middle * unit:.{digits}f} ({low * unit:.{digits}f} to {high * unit:.{digits}f})"
+
+
+def measure(options):
+    time_our_wrappers()
+    for name, compiled in product(options.workloads, (False,) if options.no_compile else (False, True)):
+        if compiled and name == "hooks":
+            continue
+        net, batches = WORKLOADS[name]()
+        if GPU:  # on the device already, so that copies do not drown the difference
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            batches = [{key: value.to(device) for key, value in batch.items()} for batch in batches]
+        torch.compiler.reset()
+        net = torch.compile(net, dynamic=len(batches) > 1) if compiled else net
+        for log_every in (50, 1):
+            rounds = []
+            for number in range(options.rounds):
+                order = random.Random(number).sample(list(MONITORS), 3)
+                rounds.append({monitor: one_block(net, batches, monitor, log_every, options.worker) for monitor in order})
+            cells = [name, "compiled" if compiled else "eager", options.worker, log_every]
+            cells.append(f"{statistics.median(r['none'][0] for r in rounds) * 1e3:.1f}")
+            cells += [spread([r[m][0] / r["none"][0] - 1 for r in rounds], 100, 1) for m in ("peer", "ours")]
+            cells += [spread([r[m][1] for r in rounds], 1e6) for m in ("peer", "ours")]
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2] if torch.cuda.device_count() != 1 else [1])
+    parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    if options.worker:
+        measure(options)
+        return
+    print("Medians, with quartiles.\n")
+    print("| Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, % | In the peer, us | In ours, us |")
+    print("|---" * 9 + "|", flush=True)
+    for ranks in options.ranks:
+        command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--worker={ranks}"]
+        shared = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        for worker in [subprocess.Popen(command, env={**shared, "LOCAL_RANK": str(rank)}) for rank in range(ranks)]:
+            worker.wait()
+
+
+if __name__ == "__main__":
+    main()
