@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -52,7 +53,11 @@ def close_progress_bar(trainer: Any) -> None:
 def log_row(logger: Any, row: dict[str, float], step: int) -> None:
     """TensorBoardLogger writes an event for each scalar. One event for the row takes a tenth of the time."""
     method = getattr(logger.log_metrics, "__qualname__", "")
-    if method == "TensorBoardLogger.log_metrics" and not logger._prefix and "torch" in type(logger.experiment).__module__:
+    if (
+        method == "TensorBoardLogger.log_metrics"
+        and not logger._prefix
+        and "torch" in type(logger.experiment).__module__
+    ):
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         summary = Summary()
@@ -71,9 +76,9 @@ class Follower(Protocol):
 
     def fetched(self, batch: Any) -> None: ...
 
-    def run_step(self, step: Callable[[], Any]) -> Any: ...
+    def run_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
 
-    def save_checkpoint(self, save: Callable[[], Any]) -> Any: ...
+    def save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
 
 
 class Loop:
@@ -99,9 +104,10 @@ class Loop:
         """The loggers' x-axis. `global_step` is not: it doubles with two optimizers."""
         return self._epoch_loop._batches_that_stepped
 
-    @property
-    def accumulating(self) -> bool:
-        return self.stage == "fit" and self._epoch_loop._should_accumulate()
+    def is_accumulating(self) -> bool:
+        return (
+            self._trainer.accumulate_grad_batches > 1 and self.stage == "fit" and self._epoch_loop._should_accumulate()
+        )
 
     @property
     def continues(self) -> bool:
@@ -144,7 +150,9 @@ class Loop:
         return max(left, 0)
 
     def seconds_left(self) -> float:
-        timers = [callback.time_remaining() for callback in self._trainer.callbacks if hasattr(callback, "time_remaining")]
+        timers = [
+            callback.time_remaining() for callback in self._trainer.callbacks if hasattr(callback, "time_remaining")
+        ]
         return max(min((seconds for seconds in timers if seconds is not None), default=math.inf), 0)
 
     def stop(self) -> None:
@@ -181,13 +189,11 @@ class Loop:
                 notes.failed(f"Following Lightning's {path}", error)
 
         def step(run: Callable[..., Any]) -> Callable[..., Any]:
-            def followed(*args: Any, **kwargs: Any) -> Any:
-                if not self.fetches_in_step:
-                    return follower.run_step(lambda: run(*args, **kwargs))
-                with patched(self._loop._data_fetcher, "iterator", lambda batches: _telling(follower, batches)):
-                    return follower.run_step(lambda: run(*args, **kwargs))
+            def fetching(*args: Any, **kwargs: Any) -> Any:
+                with patched(self._loop._data_fetcher, "iterator", partial(_telling, follower)):
+                    return run(*args, **kwargs)
 
-            return followed
+            return partial(follower.run_step, fetching if self.fetches_in_step else run)
 
         if self.stage != "fit":
             wrap(strategy, {"validate": "validation_step"}.get(self.stage, f"{self.stage}_step"), step)
@@ -200,7 +206,7 @@ class Loop:
         wrap(strategy, "backward", _phase(follower, BACKWARD, then=None if automatic else FORWARD))
         wrap(strategy, "optimizer_step", _optimizer_step(follower, then=None if automatic else FORWARD))
         wrap(strategy, "remove_checkpoint", _phase(follower, CHECKPOINT))
-        wrap(trainer, "save_checkpoint", lambda save: lambda *a, **k: follower.save_checkpoint(lambda: save(*a, **k)))
+        wrap(trainer, "save_checkpoint", lambda save: partial(follower.save_checkpoint, save))
 
 
 _BACK = -1
@@ -225,11 +231,11 @@ def _phase(follower: Follower, phase: int, then: int | None = _BACK) -> Wrapper:
 
 def _optimizer_step(follower: Follower, then: int | None) -> Wrapper:
     """The closure is the model's, however often the optimizer calls it."""
-    model = _phase(follower, FORWARD, then=OPTIMIZER)
+    model = _phase(follower, FORWARD, then=OPTIMIZER)(lambda closure: closure())
 
     def around(step: Callable[..., Any]) -> Callable[..., Any]:
-        timed = _phase(follower, FORWARD, then)(step)
-        return lambda optimizer, closure, *args, **kwargs: timed(optimizer, model(closure), *args, **kwargs)
+        step = step if then is None else _phase(follower, FORWARD, then)(step)
+        return lambda optimizer, closure, *args, **kwargs: step(optimizer, partial(model, closure), *args, **kwargs)
 
     return around
 

@@ -1,6 +1,9 @@
 """Time as the device sees it. Marking never waits; only `wait` does."""
 
 import time
+from collections.abc import Iterable
+from itertools import pairwise
+from operator import sub
 from typing import Any, Protocol
 
 import torch
@@ -12,10 +15,10 @@ class Clock(Protocol):
     def wait(self, mark: Any) -> None:
         """Block until the device has reached the mark."""
 
-    def seconds(self, start: Any, end: Any) -> float:
-        """The time between two marks that have been reached."""
+    def spans(self, marks: list[Any]) -> Iterable[float]:
+        """The seconds from each mark to the next, once all have been reached."""
 
-    def release(self, marks: list[Any]) -> None:
+    def release(self, marks: Iterable[Any]) -> None:
         """Take back marks that will not be read again."""
 
 
@@ -26,10 +29,10 @@ class HostClock:
     def wait(self, mark: float) -> None:
         pass
 
-    def seconds(self, start: float, end: float) -> float:
-        return end - start
+    def spans(self, marks: list[float]) -> Iterable[float]:
+        return map(sub, marks[1:], marks)
 
-    def release(self, marks: list[float]) -> None:
+    def release(self, marks: Iterable[float]) -> None:
         pass
 
 
@@ -49,10 +52,10 @@ class EventClock:
         if not mark.query():
             mark.synchronize()
 
-    def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
-        return start.elapsed_time(end) / 1000
+    def spans(self, marks: list[torch.cuda.Event]) -> Iterable[float]:
+        return [start.elapsed_time(end) / 1000 for start, end in pairwise(marks)]
 
-    def release(self, marks: list[torch.cuda.Event]) -> None:
+    def release(self, marks: Iterable[torch.cuda.Event]) -> None:
         self._spare += marks
 
 

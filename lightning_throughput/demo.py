@@ -100,7 +100,12 @@ def _pretrained(name: str) -> tuple[Any, Callable[[str], list[int]]]:
 
 
 def run_demo(
-    name: str | None, devices: int, steps: int | None, batch_size: int | None, seq_len: int | None, benchmark: int | None
+    name: str | None,
+    devices: int,
+    steps: int | None,
+    batch_size: int | None,
+    seq_len: int | None,
+    benchmark: int | None,
 ) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
@@ -127,7 +132,10 @@ def run_demo(
 
     # Ranks other than the first start later, in processes of their own, and must not pick the next folder.
     version = os.environ.setdefault("LIGHTNING_THROUGHPUT_DEMO_VERSION", str(CSVLogger(".").version))
-    loggers = [TensorBoardLogger(".", version=int(version), default_hp_metric=False), CSVLogger(".", version=int(version))]
+    loggers = [
+        TensorBoardLogger(".", version=int(version), default_hp_metric=False),
+        CSVLogger(".", version=int(version)),
+    ]
     bf16 = gpus and torch.cuda.is_bf16_supported(including_emulation=False)
     trainer = L.Trainer(
         accelerator="cuda" if gpus else "cpu",
@@ -146,4 +154,4 @@ def run_demo(
     loader: Any = DataLoader(examples, batch_size, shuffle=True, collate_fn=collate)  # type: ignore[arg-type]
     trainer.fit(LanguageModel(model, 5e-5 if name else 1e-3), loader)
     if trainer.is_global_zero:
-        print(f"Logs: {os.path.relpath(loggers[0].log_dir)}. To see the curves: tensorboard --logdir lightning_logs")
+        print(f"Logs are in lightning_logs/version_{version}. For the curves: tensorboard --logdir lightning_logs")

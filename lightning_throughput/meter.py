@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,16 +23,17 @@ class _Step:
     marks: list[Any]
     phases: list[int]  # what began at each mark
     left_out: bool
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[Entry]
 
 
 class Meter:
     def __init__(self, clock: Clock, tally: Tally, world_size: int, on_device: bool) -> None:
         self._clock, self.tally, self._on_device = clock, tally, on_device
+        self._mark = clock.mark
         self._ledger = Ledger(world_size)
         self.steps = 0  # since the run began
         self._taken = 0
-        self._step = _Step([clock.mark()], [OTHER], left_out=True)
+        self._step = _Step([clock.mark()], [OTHER], left_out=True, entries=[])
         self._closed: list[_Step] = []
         self._backlog = 0
         self._in_transit: tuple[list[_Step], Any] = ([], None)
@@ -42,27 +43,28 @@ class Meter:
         step = self._step
         previous = step.phases[-1]
         if phase != previous:
-            step.marks.append(self._clock.mark())
+            step.marks.append(self._mark())
             step.phases.append(phase)
             if phase == BACKWARD:
                 self.tally.backwards += 1
-        self.tally.set_optimizing(phase == OPTIMIZER)
+        if self.tally.observer:
+            self.tally.observer.set_optimizing(phase == OPTIMIZER)
         return previous
 
-    def end_batch(self) -> None:
-        if entry := self.tally.finish(self.steps):
-            self._step.entries.append(entry)
-            self._step.left_out |= entry.disturbed
-            self._backlog += 1
-
-    def end_step(self) -> None:
-        """The step ended at its last mark, and the next began there."""
+    def end_batch(self, ends_step: bool) -> None:
         step = self._step
-        self.steps += 1
-        self._closed.append(step)
-        self._step = _Step(step.marks[-1:], step.phases[-1:], left_out=self.steps < WARMUP_STEPS)
-        if self._backlog >= _BACKLOG or len(self._closed) >= _BACKLOG:
-            self._rotate()
+        if step.phases[-1] != OTHER:
+            self.enter(OTHER)
+        if entry := self.tally.finish(self.steps):
+            step.entries.append(entry)
+            step.left_out |= entry.disturbed
+        self._backlog += 1
+        if ends_step:  # at its last mark, where the next begins
+            self.steps += 1
+            self._closed.append(step)
+            self._step = _Step([step.marks[-1]], [OTHER], self.steps < WARMUP_STEPS, [])
+            if self._backlog >= _BACKLOG:
+                self._rotate()
 
     def take(self) -> np.ndarray:
         """The rows since the last call. Their shape is the same on every rank, whatever has failed."""
@@ -101,7 +103,7 @@ class Meter:
             if arrived:
                 self._clock.wait(mark)
                 self._ledger.add(np.array([self._row(step) for step in arrived]))
-                self._clock.release([mark, *(mark for step in arrived for mark in step.marks[:-1])])
+                self._clock.release(chain([mark], *[step.marks[:-1] for step in arrived]))
             if closed:
                 self._in_transit = closed, self._download(closed)
         except Exception as error:  # the ledger notices that steps are missing
@@ -113,12 +115,11 @@ class Meter:
             _copy_to_host([entry.values for step in steps for entry in step.entries])
         return self._clock.mark()
 
-    def _row(self, step: _Step, steps: int = 1) -> list[float]:
+    def _row(self, step: _Step, steps: float = 1.0) -> list[float]:
         row = [0.0] * len(FIELDS)
-        row[COLUMN["steps"]], row[COLUMN["left_out"]] = steps, step.left_out
-        seconds = self._clock.seconds
-        for phase, (start, end) in zip(step.phases, pairwise(step.marks)):
-            row[phase] += seconds(start, end)
+        row[COLUMN["steps"]], row[COLUMN["left_out"]] = steps, float(step.left_out)
+        for phase, seconds in zip(step.phases, self._clock.spans(step.marks)):
+            row[phase] += seconds
         if step.left_out:
             row[WARMUP] += sum(row[TRAINING])
             row[TRAINING] = [0.0] * len(row[TRAINING])

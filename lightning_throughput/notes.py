@@ -12,7 +12,9 @@ class Notes:
     for `flush`, after a collective, so that what every rank has to say is said by rank 0 alone.
     """
 
-    def __init__(self, said: dict[str, str], speaks_first: bool = True, claim: Callable[[str], bool] = lambda topic: True) -> None:
+    def __init__(
+        self, said: dict[str, str], speaks_first: bool = True, claim: Callable[[str], bool] = lambda topic: True
+    ) -> None:
         self.said = said
         self._speaks_first, self._claim = speaks_first, claim
         self._waiting: list[str] = []

@@ -50,6 +50,10 @@ class Ledger:
         self._limit = 512 if world_size <= 512 else 64
         self._clear()
 
+    def _clear(self) -> None:
+        self._rows = np.zeros((self._limit, len(FIELDS)))
+        self._steps, self._stride = 0, 1
+
     def add(self, rows: np.ndarray) -> None:
         steps = self._steps + np.arange(len(rows))
         self._steps += len(rows)
@@ -74,10 +78,6 @@ class Ledger:
             rows[:] = math.nan
         self._clear()
         return rows
-
-    def _clear(self) -> None:
-        self._rows = np.zeros((self._limit, len(FIELDS)))
-        self._steps, self._stride = 0, 1
 
 
 def one_second_and_the_rest(rows: np.ndarray) -> np.ndarray:

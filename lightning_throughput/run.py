@@ -43,16 +43,15 @@ class Run:
         self._outputs = Outputs(loop, notes, options.verbose)
         self._log_every = options.log_every_n_steps or loop.log_every_n_steps
         self._stack = ExitStack()
-        self._step_ran = self._step_ended = False
+        self._step_ran = False
+        self._ended_a_step: bool | None = None  # None until the batch has ended
         self._saving: Totals | None = None
 
         found = self._try("Finding the device", find_device, loop.device, options.peak_flops, loop.uses_bf16)
         self._device = found or Device(str(loop.device))
         if found and found.peak is None:
-            notes.say(
-                "MFU is absent",
-                f'{found.name} has no rated peak. Pass peak_flops=<FLOP/s of one device>, or "measure" to time a matmul',
-            )
+            remedy = 'Pass peak_flops=<FLOP/s of one device>, or "measure" to time a large matmul'
+            notes.say("MFU is absent", f"{found.name} has no rated peak. {remedy}")
         self._telemetry = self._try("Reading NVML", self._start_telemetry)
         observes = not options.flops and not options.flops_per_token
         estimator = self._try("Observing FLOPs", Estimator, loop.module, notes) if observes else None
@@ -60,7 +59,7 @@ class Run:
         hints = loop.hints()
         if options.pad_token_id is not None or options.flops_per_token:
             hints = replace(hints, reads_text=True)
-        counter = Counter(hints, options.ignore_index, options.pad_token_id)
+        counter = Counter(hints, options.pad_token_id)
         self._tally = Tally(options, counter, estimator, self._device.peak, loop.sharing, notes)
         self._meter = Meter(clock_for(loop.device), self._tally, loop.world_size, loop.device.type != "cpu")
         self.enter = self._meter.enter
@@ -74,7 +73,7 @@ class Run:
 
     def start_batch(self, batch: Any) -> None:
         self._tally.abandon()
-        self._step_ran = self._step_ended = False
+        self._step_ran = False
         self.enter(FORWARD)
         if not self.loop.fetches_in_step and (parts := self.loop.parts(batch)):
             self._tally.hold(batch, parts)
@@ -84,10 +83,10 @@ class Run:
             self._try("Counting", lambda: self._tally.hold(batch, self.loop.parts(batch)))
             self._tally.watch(self._meter.steps)
 
-    def run_step(self, step: Callable[[], T]) -> T:
+    def run_step(self, step: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         self._tally.watch(self._meter.steps)
         try:
-            result = step()
+            result = step(*args, **kwargs)
         finally:
             self._tally.unwatch()
             self.enter(OTHER)
@@ -95,11 +94,11 @@ class Run:
         return result
 
     def end_batch(self) -> None:
-        self._end_step()
-        self._step_ran = self._step_ended = False
+        ended_a_step = self._end_step()
+        self._step_ran, self._ended_a_step = False, None
         if self.loop.stage != "fit":
             self.enter(DATA_WAIT)
-        elif not self.loop.accumulating:
+        elif ended_a_step:
             logs = self._log_every and (self.loop.step + 1) % self._log_every == 0
             if self._options.benchmark_steps:
                 self._benchmark_step(self._options.benchmark_steps)
@@ -109,22 +108,20 @@ class Run:
                 self.notes.flush()
                 self._log(self.loop.step, self._remaining_seconds)
 
-    def _end_step(self) -> None:
-        if not self._step_ended:
-            self._step_ended = True
-            self.enter(OTHER)
-            self._meter.end_batch()
-            if not self.loop.accumulating:
-                self._meter.end_step()
+    def _end_step(self) -> bool:
+        if self._ended_a_step is None:
+            self._ended_a_step = not self.loop.is_accumulating()
+            self._meter.end_batch(self._ended_a_step)
+        return self._ended_a_step
 
-    def save_checkpoint(self, save: Callable[[], T]) -> T:
+    def save_checkpoint(self, save: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         if self._step_ran:  # a callback ahead of ours is saving
             self._try("Measuring", self._end_step)
         before = self.enter(CHECKPOINT)
         if not self.loop.interrupted:
             self._saving = self._try("Summing totals for a checkpoint", self._totals_now)
         try:
-            return save()
+            return save(*args, **kwargs)
         finally:
             self._saving = None
             self.enter(before)
@@ -173,7 +170,9 @@ class Run:
         if sums is None:
             self.notes.say("A checkpoint holds the totals of the last log step", "not every rank came to save it")
             return self.history.totals
-        return metrics.add_totals(self.history.totals, metrics.job_counts(sums, self.loop.world_size, self.loop.sharing))
+        return metrics.add_totals(
+            self.history.totals, metrics.job_counts(sums, self.loop.world_size, self.loop.sharing)
+        )
 
     def _exchange(self, rows: np.ndarray) -> Interval:
         loop = self.loop

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler
 from lightning_throughput.options import check_integer
 
 _log = logging.getLogger(__name__)
-_JITTER = 0.01  # lengths this close may change places, so that batches differ from epoch to epoch
+_JITTER = 0.004  # lengths this close may change places, so that batches differ from epoch to epoch
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,9 @@ def _keys_restored(op: Any) -> Any:
     included, keys = _C._dispatch_tls_local_include_set(), _C.DispatchKey
     if op.namespace == "aten":
         excluded = _C._dispatch_tls_local_exclude_set()
-        return _C._ForceDispatchKeyGuard(included, excluded.remove(keys.Conjugate).remove(keys.Negative).remove(keys.ZeroTensor))
+        return _C._ForceDispatchKeyGuard(
+            included, excluded.remove(keys.Conjugate).remove(keys.Negative).remove(keys.ZeroTensor)
+        )
     with _C._RestorePythonTLSSnapshot():
         excluded = _C._dispatch_tls_local_exclude_set()
     with _C._ForceDispatchKeyGuard(included, excluded), _C._AutoDispatchBelowADInplaceOrView():
@@ -256,8 +258,8 @@ def is_rerunning_forward(node: Any) -> bool:
     return torch.is_grad_enabled() and not _C._autograd._get_current_graph_task_keep_graph()
 
 
-def autograd_nodes_created() -> int:
-    return _C._autograd._get_sequence_nr()
+def autograd_node_counter() -> Callable[[], int]:
+    return _C._autograd._get_sequence_nr
 
 
 @contextmanager

@@ -12,7 +12,12 @@ from lightning_throughput import ThroughputMFUCallback
 
 ROOT = Path(__file__).parents[1]
 PEAK = 1e9
-QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "accelerator": "cpu"}
+QUIET = {
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "enable_checkpointing": False,
+    "accelerator": "cpu",
+}
 
 
 class FakeTime:
@@ -113,8 +118,16 @@ def flops_of(net, step, batch, steps=4, **trainer):
     assert not run.warnings
     costs, rates = step_flops(run), run.summary.rates
     assert costs == costs[:1] * steps
-    scaled = {name: costs[0] * rates[f"throughput/device/{name}"] / rates["throughput/device/mfu"] for name in ("mfu_palm", "hfu", "useful_mfu")}
-    return SimpleNamespace(model=costs[0], palm=round(scaled["mfu_palm"]), hardware=round(scaled["hfu"]), useful=round(scaled["useful_mfu"]))
+    scaled = {
+        name: costs[0] * rates[f"throughput/device/{name}"] / rates["throughput/device/mfu"]
+        for name in ("mfu_palm", "hfu", "useful_mfu")
+    }
+    return SimpleNamespace(
+        model=costs[0],
+        palm=round(scaled["mfu_palm"]),
+        hardware=round(scaled["hfu"]),
+        useful=round(scaled["useful_mfu"]),
+    )
 
 
 def tokens(rows, width):

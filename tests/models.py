@@ -23,12 +23,35 @@ def llama(**changes):
     return T.LlamaForCausalLM(T.LlamaConfig(**{**DECODER, **changes}))
 
 
+def mixtral(experts=4):
+    return T.MixtralForCausalLM(T.MixtralConfig(**DECODER, num_local_experts=experts, num_experts_per_tok=2))
+
+
+def lora():
+    import peft
+
+    return peft.get_peft_model(llama(), peft.LoraConfig(r=4, target_modules=["down_proj"]))
+
+
+def checkpointed(reentrant=False):
+    net = llama()
+    net.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return net
+
+
 def causal_pairs(length, window=None):
     return sum(min(position + 1, window or length) for position in range(length))
 
 
 def llama_flops(positions, pairs, mlp=MLP):
     return 6 * (LAYERS * (PROJECTIONS + mlp) + WIDTH * VOCAB) * positions + PAIR * pairs
+
+
+def lora_flops(positions, pairs):
+    """Backward stops at the first layer's adapter, which passes no gradient to its input."""
+    frozen, adapter = LAYERS * (PROJECTIONS + MLP) + WIDTH * VOCAB, 4 * (INNER + WIDTH)
+    reached = PROJECTIONS + MLP + WIDTH * VOCAB
+    return (2 * frozen + 2 * reached + 6 * LAYERS * adapter - 2 * 4 * INNER) * positions + PAIR * pairs * (1 + 3) / 6
 
 
 def lm_loss(net, batch):

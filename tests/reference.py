@@ -2,7 +2,6 @@
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 
@@ -13,7 +12,9 @@ def _convolution_backward(out, x, weight, _bias, _stride, _padding, _dilation, t
 
 def reference_flops(work):
     """It takes the full square of attention, so compare it with `mfu_palm`."""
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward})
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
+    )
     counter.mod_tracker = _NoModules()
     with sdpa_kernel(SDPBackend.MATH), counter:
         work()

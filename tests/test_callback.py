@@ -74,12 +74,21 @@ def resume_from(state, trainer=None):
 
 
 def test_the_first_format_of_the_state_is_restored_exactly():
-    state = {"version": 1, "seen": {"batches": 10, "samples": 20, "tokens": 16_777_217, "flops": 10**25, "frames": None}}
+    state = {
+        "version": 1,
+        "seen": {"batches": 10, "samples": 20, "tokens": 16_777_217, "flops": 10**25, "frames": None},
+    }
     run = resume_from(state, {"precision": "bf16-true", "logger": CSVLogger(".", version=0)})
     last = list(csv.DictReader(Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()))[-1]
     run.trainer.save_checkpoint("new.ckpt")
     assert last["seen/tokens"] == "16777377" == str(run.trainer.callback_metrics["seen/tokens"].item())
-    assert saved_totals("new.ckpt") == {**state["seen"], "batches": 20, "samples": 40, "tokens": 16_777_377, "padding_tokens": 0}
+    assert saved_totals("new.ckpt") == {
+        **state["seen"],
+        "batches": 20,
+        "samples": 40,
+        "tokens": 16_777_377,
+        "padding_tokens": 0,
+    }
 
 
 def test_a_state_from_a_newer_release_leaves_totals_out():
@@ -91,7 +100,10 @@ def test_a_state_from_a_newer_release_leaves_totals_out():
 def test_a_save_by_a_callback_ahead_of_ours_in_the_middle_of_a_step():
     saver = LambdaCallback(on_train_batch_end=lambda trainer, *args: trainer.save_checkpoint(f"{args[-1]}.ckpt"))
     run = fit(Module(), BATCHES, {"accumulate_grad_batches": 2, "log_every_n_steps": 50}, others=[saver])
-    assert [(saved_totals(f"{i}.ckpt")["batches"], saved_totals(f"{i}.ckpt")["tokens"]) for i in (2, 3)] == [(1, 48), (2, 64)]
+    assert [(saved_totals(f"{i}.ckpt")["batches"], saved_totals(f"{i}.ckpt")["tokens"]) for i in (2, 3)] == [
+        (1, 48),
+        (2, 64),
+    ]
     assert run.summary.totals["tokens"] == 160
 
 
@@ -133,7 +145,11 @@ def test_an_iterable_without_a_length():
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({"barebones": True, "logger": None, "log_every_n_steps": None}, 160), ({"fast_dev_run": 3}, 48), ({"logger": False}, 160)],
+    [
+        ({"barebones": True, "logger": None, "log_every_n_steps": None}, 160),
+        ({"fast_dev_run": 3}, 48),
+        ({"logger": False}, 160),
+    ],
     ids=["barebones", "fast_dev_run", "no logger"],
 )
 def test_trainers_that_log_nothing(options, expected):
@@ -271,7 +287,9 @@ def test_the_users_error_comes_through_and_the_emergency_checkpoint_is_saved(fai
     monkeypatch.setattr("signal.signal", lambda *args: None)  # Lightning would leave Ctrl-C ignored
     module = Module(step=step)
     with pytest.raises(raised) as caught:
-        fit(module, BATCHES, {"log_every_n_steps": 4, "enable_checkpointing": True}, others=[OnExceptionCheckpoint(".")])
+        fit(
+            module, BATCHES, {"log_every_n_steps": 4, "enable_checkpointing": True}, others=[OnExceptionCheckpoint(".")]
+        )
     assert raised is SystemExit or caught.value is error
     assert saved_totals("on_exception.ckpt")["tokens"] == 16 * failing_step
 
@@ -301,7 +319,9 @@ def test_objects_do_not_pile_up_with_new_shapes_and_no_log_step():
 
 
 def run_python(code, *args):
-    done = subprocess.run([sys.executable, "-c", code, *args], capture_output=True, text=True, env={"PYTHONPATH": str(ROOT)})
+    done = subprocess.run(
+        [sys.executable, "-c", code, *args], capture_output=True, text=True, env={"PYTHONPATH": str(ROOT)}
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -311,7 +331,8 @@ def test_importing_loads_no_transformers_and_starts_no_cuda():
 import sys, lightning, torch
 before = set(sys.modules)
 from lightning_throughput import *
-print(sorted({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names), torch.cuda.is_initialized())
+new = {name.split(".")[0] for name in set(sys.modules) - before}
+print(sorted(new - sys.stdlib_module_names), torch.cuda.is_initialized())
 """
     assert run_python(code) == "['lightning_throughput'] False\n"
 

@@ -86,7 +86,9 @@ def test_no_value_of_a_device_tensor_is_read_between_log_steps(monkeypatch):
     steps = set()
     monkeypatch.setattr("lightning_throughput.batches.reading._array", lambda tensor: tensor)
     monkeypatch.setattr("lightning_throughput.batches.reading.Grid.is_on_host", lambda grid: False)
-    monkeypatch.setattr("lightning_throughput.meter.Meter._on_device", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(
+        "lightning_throughput.meter.Meter._on_device", property(lambda _: True, lambda *_: None), raising=False
+    )
     for name in ("numpy", "tolist", "cpu"):
         monkeypatch.setattr(torch.Tensor, name, telling(getattr(torch.Tensor, name)))
     trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), log_every_n_steps=20)

@@ -58,13 +58,24 @@ def test_the_event_file_and_the_csv_hold_the_values_worked_out_by_hand(time):
         "time/remaining_sec": 0,
     }
     events = EventAccumulator("lightning_logs/version_0").Reload()
-    assert {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"] if "/" in tag} == pytest.approx(expected)
+    assert {tag: events.Scalars(tag)[-1].value for tag in events.Tags()["scalars"] if "/" in tag} == pytest.approx(
+        expected
+    )
     assert [e.step for e in events.Scalars("seen/tokens")] == [e.step for e in events.Scalars("loss")] == [3, 7]
-    assert "Where the time went" in events.Tensors("throughput/summary/text_summary")[0].tensor_proto.string_val[0].decode()
-    rows = [row for row in csv.DictReader(Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()) if row["seen/tokens"]]
+    assert (
+        "Where the time went"
+        in events.Tensors("throughput/summary/text_summary")[0].tensor_proto.string_val[0].decode()
+    )
+    rows = [
+        row
+        for row in csv.DictReader(Path("lightning_logs/version_0/metrics.csv").read_text().splitlines())
+        if row["seen/tokens"]
+    ]
     assert {key: float(value) for key, value in rows[-1].items() if "/" in key} == pytest.approx(expected)
     assert (rows[0]["step"], rows[0]["seen/tokens"], rows[0]["time/remaining_sec"]) == ("3", "52", "8.0")
-    assert {key: value.item() for key, value in run.trainer.callback_metrics.items() if "/" in key} == pytest.approx(expected)
+    assert {key: value.item() for key, value in run.trainer.callback_metrics.items() if "/" in key} == pytest.approx(
+        expected
+    )
 
 
 def test_a_rate_is_work_over_time_not_a_mean_of_rates(time):
@@ -95,7 +106,9 @@ def test_a_run_shorter_than_the_log_interval_logs_at_its_end(time):
     assert (run.log["throughput/tokens_per_sec"], run.log.steps("seen/tokens")) == ([16], [19])
 
 
-@pytest.mark.parametrize("options", [{}, {"val_check_interval": 2, "accumulate_grad_batches": 3, "num_sanity_val_steps": 1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"val_check_interval": 2, "accumulate_grad_batches": 3, "num_sanity_val_steps": 1}]
+)
 def test_validation_stays_out_of_the_rates(time, options):
     val = Batches([None], on_fetch=lambda: time.spend(100))
     run = fit(taking(time, 1), [torch.zeros(4, 1)] * 5, {"max_epochs": 40, "log_every_n_steps": 3, **options}, val)
@@ -115,7 +128,11 @@ def test_warm_up_and_checkpoint_saves_stay_out_of_the_rates(time, weights_only):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({"max_epochs": 2}, [18, 16, 14]), ({"max_epochs": 9, "max_steps": 8}, [10, 8, 6]), ({"max_epochs": 4, "accumulate_grad_batches": 2}, [36, 32, 28])],
+    [
+        ({"max_epochs": 2}, [18, 16, 14]),
+        ({"max_epochs": 9, "max_steps": 8}, [10, 8, 6]),
+        ({"max_epochs": 4, "accumulate_grad_batches": 2}, [36, 32, 28]),
+    ],
 )
 def test_the_time_to_the_end(time, options, expected):
     assert fit(taking(time, 2), [tokens(1, 1)] * 6, options).log["time/remaining_sec"][:3] == expected

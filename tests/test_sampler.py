@@ -12,7 +12,10 @@ LOG_NORMAL = np.random.default_rng(0).lognormal(5, 1, 20_000).astype(int) + 1
 
 
 def batches_of(sampler, **options):
-    return [batch.tolist() for batch in DataLoader(range(len(sampler.lengths)), sampler.batch_size, sampler=sampler, **options)]
+    return [
+        batch.tolist()
+        for batch in DataLoader(range(len(sampler.lengths)), sampler.batch_size, sampler=sampler, **options)
+    ]
 
 
 @pytest.mark.parametrize("ranks", [1, 8])

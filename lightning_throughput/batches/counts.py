@@ -1,8 +1,8 @@
 """From a batch to its counts, in three stages: take hold of it, read it on its device, and add up on the host."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ import torch
 
 from lightning_throughput.batches.entries import Signature, take_apart
 from lightning_throughput.batches.layout import Layout, find_layout
-from lightning_throughput.batches.reading import Grid, Reading
+from lightning_throughput.batches.reading import Grid
 from lightning_throughput.batches.text import Hints
 
 Count = int | float | torch.Tensor
+Lengths = list[list[int] | None]  # the real length of each row of each grid; None for a grid that marks no padding
 
 
 class BatchCounts(NamedTuple):
@@ -29,29 +30,34 @@ class BatchCounts(NamedTuple):
 UNKNOWN = BatchCounts(math.nan, math.nan, math.nan, math.nan, math.nan)
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     """Holds the tensors themselves, so that a step may pop or overwrite the entries of its container."""
 
     layout: Layout
-    grids: list[Grid]
-    graph_indices: list[Any]
+    values: list[Any]
+    pad_token_id: int | None
+
+    @property
+    def grids(self) -> list[Grid]:
+        return [Grid(text, self.values, self.pad_token_id) for text in self.layout.texts]
+
+    def read(self, ignore_index: int, readings: list[Sequence[Any]]) -> None:
+        """Appends a `Reading` for each grid, then the last graph of each node index."""
+        for text in self.layout.texts:
+            readings.append(Grid(text, self.values, self.pad_token_id).read(ignore_index))
+        for position in self.layout.graph_indices:
+            readings.append((self.values[position].max(),))
 
 
 class Counter:
-    def __init__(self, hints: Hints, ignore_index: int, pad_token_id: int | None) -> None:
-        self._hints, self._ignore_index, self._pad_token_id = hints, ignore_index, pad_token_id
+    def __init__(self, hints: Hints, pad_token_id: int | None) -> None:
+        self._hints, self._pad_token_id = hints, pad_token_id
         self._layout_of = lru_cache(maxsize=512)(self._find_layout)
 
     def hold(self, parts: list[Any]) -> Batch:
         signature, values = take_apart(parts)
-        layout = self._layout_of(signature)
-        grids = [Grid(text, values, self._pad_token_id) for text in layout.texts]
-        return Batch(layout, grids, [values[position] for position in layout.graph_indices])
-
-    def read(self, batch: Batch) -> list[Sequence[Any]]:
-        """One `Reading` for each grid, then one value for each graph index."""
-        readings: list[Sequence[Any]] = [grid.read(self._ignore_index) for grid in batch.grids]
-        return readings + [(index.max(),) for index in batch.graph_indices] if batch.graph_indices else readings
+        return Batch(self._layout_of(signature), values, self._pad_token_id)
 
     def _find_layout(self, signature: Signature) -> Layout:
         # (x, y) of [3, T, F] each looks like two pictures. A batch of the same form but another size settles it.
@@ -62,36 +68,29 @@ class Counter:
         return find_layout(signature, self._hints)
 
 
-def add_up(layout: Layout, readings: list[Any]) -> BatchCounts:
-    """`readings` are those of `Counter.read`, once they are on the host."""
-    samples, frames = layout.samples, layout.frames
+def add_up(layout: Layout, readings: Iterator[Any]) -> tuple[Sequence[Any], Lengths]:
+    """Takes what `Batch.read` appended, once it is on the host. The counts are in the order of `BatchCounts`."""
+    samples = layout.samples
     tokens = padding = loss_tokens = None
-    for text, reading in zip(layout.texts, readings):
-        lengths, mask_tops, documents, scored, scored_first, copied, top_label = reading
-        numbered = mask_tops is not None and len(mask_tops) and max(mask_tops.tolist()) > 1
-        if numbered and text.mask_kind == "unsure":
-            return BatchCounts(samples + text.rows, math.nan, math.nan, math.nan, frames)
+    unsure, all_lengths = False, []
+    for text in layout.texts:
+        lengths, unmasked, tops, documents, scored, scored_first, copied, top_label = next(readings)
+        lengths, positions = None if lengths is None else lengths.tolist(), text.rows * text.width
+        real = positions if lengths is None else sum(lengths)
+        if unmasked is not None and unmasked != real:  # the mask is not all 0 and 1: it numbers its documents
+            real, documents, unsure = int(unmasked), tops.sum(), unsure or text.mask_kind == "unsure"
+            lengths = [real / text.rows] * text.rows
+        all_lengths.append(lengths)
         if text.rows_are_samples:
-            samples += int(mask_tops.sum()) if numbered else text.rows if documents is None else int(documents)
+            samples += text.rows if documents is None or unsure else int(documents)
         if not text.is_target:
-            positions = text.rows * text.width
-            real = positions if lengths is None else sum(lengths.tolist())
             tokens, padding = (tokens or 0) + real, (padding or 0) + positions - real
-        if scored is not None and not _are_classes(top_label, scored, text.rows * text.width):
-            loss_tokens = (loss_tokens or 0) + int(scored - scored_first if copied == scored else scored)
-    for (last_graph,) in readings[len(layout.texts) :]:
-        samples += int(last_graph) + 1
-    counts = BatchCounts(samples, tokens, padding, loss_tokens, frames)
-    if layout.doubts:
-        unknown = [*layout.doubts, *(("padding_tokens", "loss_tokens") if "tokens" in layout.doubts else ())]
-        return counts._replace(**dict.fromkeys(unknown, math.nan))
-    return counts
-
-
-def _are_classes(top_label: Any, scored: int, positions: int) -> bool:
-    return top_label is not None and top_label <= 1 and scored == positions
-
-
-def row_lengths(layout: Layout, readings: list[Reading]) -> list[list[int] | None]:
-    """The real length of each row of each grid, or None for a grid that marks no padding."""
-    return [None if reading[0] is None else reading[0].tolist() for reading in readings[: len(layout.texts)]]
+        if scored is not None and not (top_label is not None and top_label <= 1 and scored == positions):  # classes
+            loss_tokens = (loss_tokens or 0) + int(scored) - (int(scored_first) if copied == scored else 0)
+    for _ in layout.graph_indices:
+        samples += int(next(readings)[0]) + 1
+    counts = samples, tokens, padding, loss_tokens, layout.frames
+    if layout.doubts or unsure:
+        unknown = [*layout.doubts, *(BatchCounts._fields[1:4] if unsure or "tokens" in layout.doubts else ())]
+        return BatchCounts(*counts)._replace(**dict.fromkeys(unknown, math.nan)), all_lengths
+    return counts, all_lengths

@@ -47,7 +47,9 @@ def entries_of(signature: Signature) -> list[Entry]:
 
 
 def _visit(value: Any, path: Path, described: list[Any], values: list[Any]) -> None:
-    if isinstance(value, torch.Tensor):
+    if type(value) is dict:
+        children: Any = value.items()
+    elif isinstance(value, torch.Tensor):
         if value.is_nested:
             described.append((path, (value.size(0),), EXAMPLES))
             values.append(None)
@@ -55,8 +57,6 @@ def _visit(value: Any, path: Path, described: list[Any], values: list[Any]) -> N
         described.append((path, value.shape, value.dtype))
         values.append(value)
         return
-    if type(value) is dict:
-        children: Any = value.items()
     elif isinstance(value, np.ndarray) or _is_plain_list(value):
         described.append((path, value.shape, value.dtype) if hasattr(value, "shape") else (path, (len(value),), "list"))
         values.append(value)
@@ -68,7 +68,11 @@ def _visit(value: Any, path: Path, described: list[Any], values: list[Any]) -> N
             values.append(None)
     if len(path) < _MAX_DEPTH:
         for key, child in children:
-            _visit(child, (*path, key), described, values)
+            if type(child) is torch.Tensor and not child.is_nested:  # by far the usual case, worth sparing a call
+                described.append(((*path, key), child.shape, child.dtype))
+                values.append(child)
+            else:
+                _visit(child, (*path, key), described, values)
 
 
 def _is_plain_list(value: Any) -> bool:

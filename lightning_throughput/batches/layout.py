@@ -3,7 +3,6 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from lightning_throughput.batches.entries import EXAMPLES, Entry, Path, Signature, entries_of
@@ -19,7 +18,7 @@ _CHANNELS = (1, 3, 4)
 class Layout:
     """A count is None where it does not apply, and NaN where it cannot be known."""
 
-    family: Hashable  # batches of one family differ only in `dims`
+    family: str  # batches of one family differ only in `dims`
     dims: tuple[int, ...]
     samples: float = 0  # without those that only values can tell: documents, and graphs by their node index
     frames: float | None = None
@@ -27,6 +26,7 @@ class Layout:
     graph_indices: list[int] = field(default_factory=list)
     doubts: set[str] = field(default_factory=set)  # the counts that cannot be known
     entries: list[Entry] = field(default_factory=list)
+    names_documents: bool = False
 
 
 def find_layout(signature: Signature, hints: Hints) -> Layout:
@@ -41,6 +41,7 @@ def find_layout(signature: Signature, hints: Hints) -> Layout:
                 layout.doubts.add(str(error))
     if not entries:
         layout.doubts.add("samples")
+    layout.names_documents = any(text.names_documents for text in layout.texts)
     return layout
 
 
@@ -120,7 +121,9 @@ def _add_frames(layout: Layout, entries: list[Entry], hints: Hints) -> None:
         raise AmbiguousError("frames")
     pixels = [e for e in entries if e.kind in ("float", "byte") and not _NOT_VIDEO.search(e.name)]
     named = [entry for entry in pixels if _VIDEO.search(entry.name) and entry.ndim >= 4]
-    listed = [] if hints.stacked else [m for m in _lists(pixels).values() if m[0].ndim == 4 and _are_examples(m, entries)]
+    listed = (
+        [] if hints.stacked else [m for m in _lists(pixels).values() if m[0].ndim == 4 and _are_examples(m, entries)]
+    )
     if listed:
         clips = listed[0]
     elif batched := [entry for entry in named or pixels if entry.ndim >= 5 and (named or not names & _TILED_IMAGES)]:
@@ -140,14 +143,14 @@ def _frames(shape: tuple[int, ...], named_video: bool) -> int:
     raise AmbiguousError("frames")
 
 
-def _family_and_dims(entries: list[Entry], stacked: bool) -> tuple[Hashable, tuple[int, ...]]:
+def _family_and_dims(entries: list[Entry], stacked: bool) -> tuple[str, tuple[int, ...]]:
     """A list of examples counts as one entry, so that its length is a dimension like any other."""
     lists = {} if stacked else _lists([entry for entry in entries if entry.ndim])
     lists = {p: m for p, m in lists.items() if len(p) > 2 or len(m) > 2 or _are_examples(m, entries)}
     listed = {entry.position for members in lists.values() for entry in members}
-    family: list[Hashable] = [(entry.path, entry.ndim) for entry in entries if entry.position not in listed]
+    family = [(entry.path, entry.ndim) for entry in entries if entry.position not in listed]
     dims = [size for entry in entries if entry.position not in listed for size in entry.shape]
     for path, members in lists.items():
         family.append((path, members[0].ndim))
         dims += [len(members), sum(math.prod(e.shape) for e in members), *map(max, zip(*(e.shape for e in members)))]
-    return tuple(family), tuple(dims)
+    return repr(family), tuple(dims)  # a string keeps its hash

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from lightning_throughput.batches.entries import Entry
 
@@ -37,7 +38,8 @@ class Text:
     width: int
     ids: int | None = None
     mask: int | None = None
-    mask_kind: str = "keep"  # or "inverted", "square", "lengths", or "unsure" where only its values can confirm it
+    # "plain"; "integer", which may number documents; "inverted"; "square"; "lengths"; or "unsure" of being a mask
+    mask_kind: str = ""
     labels: int | None = None
     may_copy_ids: bool = False  # labels that copy the ids are shifted inside the model
     loss_mask: int | None = None
@@ -46,6 +48,10 @@ class Text:
     is_target: bool = False  # a decoder's side: it has loss tokens, but no tokens
     maybe_classes: bool = False  # only the values can tell these labels from one row of classes per sample
     rows_are_samples: bool = False
+
+    @cached_property
+    def names_documents(self) -> bool:
+        return bool(self.documents_kind) or self.mask_kind == "square"
 
 
 def find_texts(entries: list[Entry], hints: Hints) -> list[Text]:
@@ -82,10 +88,9 @@ def _named_text(ids: Entry, entries: list[Entry], hints: Hints) -> list[Text]:
         return min(_nearest(matches, ids), key=lambda e: wanted.index(e.name), default=None)
 
     text = Text(math.prod(shape[:-1]), shape[-1], None if ids.name == "inputs_embeds" else ids.position)
-    if mask := beside(_MASKS) or beside(_MASKS, (text.rows, 1, 1, text.width)) or beside(_MASKS, (text.rows, 1, text.width)):
-        text = replace(text, mask=mask.position)
-    elif mask := beside(_INVERTED_MASKS):
-        text = replace(text, mask=mask.position, mask_kind="inverted")
+    over_keys = beside(_MASKS, (text.rows, 1, 1, text.width)) or beside(_MASKS, (text.rows, 1, text.width))
+    if mask := beside(_MASKS) or beside(_INVERTED_MASKS) or over_keys:
+        text = _masked(text, mask)
     elif (mask := beside(_MASKS, None)) and mask.ndim > 2 and mask.shape[-2:] == (text.width, text.width):
         text = replace(text, mask=mask.position, mask_kind="square")
     elif (mask := beside(_LENGTHS, shape[:-1])) and mask.kind == "int":
@@ -108,8 +113,15 @@ def _named_text(ids: Entry, entries: list[Entry], hints: Hints) -> list[Text]:
     if labels.shape == shape and not has_decoder:
         loss_mask = beside(("loss_mask",))
         may_copy = text.ids is not None and not any(name in labels.name for name in _SHIFTED_LABELS)
-        return [replace(text, labels=labels.position, may_copy_ids=may_copy, loss_mask=loss_mask and loss_mask.position)]
+        return [
+            replace(text, labels=labels.position, may_copy_ids=may_copy, loss_mask=loss_mask and loss_mask.position)
+        ]
     return [text, *_target(labels, sure=has_decoder)]
+
+
+def _masked(text: Text, mask: Entry) -> Text:
+    kind = "inverted" if "pad" in mask.name else "integer" if mask.kind == "int" else "plain"
+    return replace(text, mask=mask.position, mask_kind=kind)
 
 
 def _nearest(candidates: list[Entry], ids: Entry) -> list[Entry]:
@@ -154,7 +166,7 @@ def _unnamed_text(entries: list[Entry], hints: Hints) -> list[Text]:
     rest = [entry for entry in others if entry not in masks and entry.kind == "int"]
     arrays = sum(entry.kind != "list" for entry in entries)
     if masks:
-        text = replace(text, mask=masks[0].position, mask_kind="inverted" if "pad" in masks[0].name else "keep")
+        text = _masked(text, masks[0])
     elif rest and arrays > 2 and not rest[0].name:  # (ids, mask, labels), as a TensorDataset gives them
         text = replace(text, mask=rest.pop(0).position, mask_kind="unsure")
     elif not rest and not hints.reads_text:

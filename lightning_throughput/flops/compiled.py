@@ -74,7 +74,9 @@ def _graph(definition: Any) -> _Graph:
             sources = tuple(node.id for node in ast.walk(expression) if isinstance(node, ast.Name))
             path = ast.unparse(expression.func) if isinstance(expression, ast.Call) else ""
             op = _evaluate(expression.func, {}) if path.startswith("torch.ops.") else None
-            nodes[target.id] = _Node(expression, _annotation(statement), sources, op if internals.is_operator(op) else None)
+            nodes[target.id] = _Node(
+                expression, _annotation(statement), sources, op if internals.is_operator(op) else None
+            )
     subgraphs = {item.name: _graph(item) for item in definition.body if isinstance(item, ast.ClassDef)}
     results: Any = forward.body[-1]
     return _Graph({arg.arg: _annotation(arg) for arg in forward.args.args[1:]}, nodes, results.value, subgraphs)
@@ -94,7 +96,9 @@ class _Run:
     def __init__(self, graph: _Graph, values: dict[str, Any], symbols: dict[str, int]) -> None:
         self._graph, self._values, self._symbols = graph, values, dict(symbols)
         self._stand_ins: dict[int, tuple[str, torch.Tensor]] = {}
-        values["self"] = SimpleNamespace(**{name: _Function(sub, self._symbols) for name, sub in graph.subgraphs.items()})
+        values["self"] = SimpleNamespace(
+            **{name: _Function(sub, self._symbols) for name, sub in graph.subgraphs.items()}
+        )
         for name, annotation in graph.inputs.items():
             if name in values and isinstance(values[name], (int, torch.Tensor)):
                 sizes = [values[name]] if isinstance(values[name], int) else values[name].shape

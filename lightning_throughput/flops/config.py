@@ -27,13 +27,17 @@ def flops_per_token(config: Any, seq_len: int) -> float:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         model = _without_weights(copy.deepcopy(config), transformers)
         ids = torch.ones(1, seq_len, dtype=torch.int64, device="cpu")
-        inputs = {"input_ids": ids, "use_cache": False} | ({"decoder_input_ids": ids} if config.is_encoder_decoder else {})
+        inputs = {"input_ids": ids, "use_cache": False} | (
+            {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
+        )
         observer = Observer()
         try:
             with _Weightless(), internals.watching(observer), _FusedAttention(observer, config):
                 model(**inputs)[0].sum().backward()
         except Exception as error:
-            raise ValueError(f"{type(model).__name__} cannot run on {seq_len} tokens without weights: {error!r}") from error
+            raise ValueError(
+                f"{type(model).__name__} cannot run on {seq_len} tokens without weights: {error!r}"
+            ) from error
     if hidden := observer.unpriced:
         raise ValueError(f"the work of {hidden[0]} in {type(model).__name__} cannot be priced")
     return sum(work.flops for work in observer.works) / seq_len
@@ -47,7 +51,9 @@ def _without_weights(config: Any, transformers: Any) -> torch.nn.Module:
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             is_weight = isinstance(tensor, torch.nn.Parameter)
-            setattr(module, name, torch.nn.Parameter(_ghost(tensor), tensor.requires_grad) if is_weight else _ghost(tensor))
+            setattr(
+                module, name, torch.nn.Parameter(_ghost(tensor), tensor.requires_grad) if is_weight else _ghost(tensor)
+            )
     return model
 
 
@@ -130,7 +136,7 @@ class _FusedAttention(TorchFunctionMode):
         if func is not torch.nn.functional.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)) | (kwargs or {})
-        q, k, v, mask = (named.get(name) for name in ("query", "key", "value", "attn_mask"))
+        q, k, v, mask = named["query"], named["key"], named["value"], named.get("attn_mask")
         band = CAUSAL if named.get("is_causal") else FULL
         if mask is not None and _is_ghost(mask) and mask.numel() > _LARGEST_REAL_TENSOR:
             if not self._window:

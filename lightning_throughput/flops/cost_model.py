@@ -22,7 +22,9 @@ class Sample:
     first: bool = False  # the first step of a run, which may do one-off work
 
     def matches(self, activity: int | None) -> bool:
-        return None in (activity, self.activity) or math.isclose(activity or 0, self.activity or 0, rel_tol=_SAME_ACTIVITY)
+        return None in (activity, self.activity) or math.isclose(
+            activity or 0, self.activity or 0, rel_tol=_SAME_ACTIVITY
+        )
 
 
 class _Fit:
@@ -76,11 +78,15 @@ def _best_fit(samples: list[Sample]) -> _Fit:
 
 
 class CostModel:
+    rows: RowCosts  # of the sample that showed most; like the fit, it is there once a sample is
+
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self.blind = False
         self.saw_documents = False  # an observed batch had several to a row
         self.noisy = False  # one shape has had several costs
+        self.mean_is_unknown = False  # costs scatter about the fit so much that more observations would still help
+        self.usual = (0.0, math.inf)  # the range of activity that has been observed
         self._foretold = 0  # new shapes in a row
         self._looks_owed = 0
         self.predict = lru_cache(maxsize=1024)(self._predict)
@@ -108,10 +114,12 @@ class CostModel:
         self.samples = [*self.samples[1 - _MAX_SAMPLES :], sample]
         self.rows = max(reversed(self.samples), key=lambda sample: sample.rows.insight).rows
         activities = [sample.activity for sample in self.samples if sample.activity is not None]
-        self._usual = (min(activities), max(activities)) if activities else None
+        if activities:
+            self.usual = min(activities) * (1 - _SAME_ACTIVITY), max(activities) * (1 + _SAME_ACTIVITY)
         self._columns = list(zip(*(sample.dims for sample in self.samples)))
-        if surprise or not twins:
+        if surprise or not twins or self.noisy:
             self._fit = _best_fit(self.samples)
+        self.mean_is_unknown = self._scatters()
         self.predict.cache_clear()
         self.needs.cache_clear()
         return surprise
@@ -132,18 +140,12 @@ class CostModel:
         trusted = self._foretold >= 2 and (count >= 8 or (self._fit.exact and not self._fit.strided))
         return not trusted and count < self._enough()
 
-    def mean_is_unknown(self) -> bool:
-        """Whether costs scatter about the fit so much that more observations would still help."""
+    def _scatters(self) -> bool:
         count = len(self.samples)
-        if self.blind or not count or self._fit.exact and not self.noisy:
-            return False
         standard_error = self._fit.error / math.sqrt(count)
-        return count < 12 or standard_error > 0.005 if self.noisy else count >= self._enough() and standard_error > 0.01
-
-    def is_unusual(self, activity: int) -> bool:
-        if self._usual is None:
-            return False
-        return not self._usual[0] * (1 - _SAME_ACTIVITY) <= activity <= self._usual[1] * (1 + _SAME_ACTIVITY)
+        if self.noisy:
+            return count < 12 or standard_error > 0.005
+        return count >= self._enough() and standard_error > 0.01
 
     @property
     def spread(self) -> float:
@@ -155,7 +157,7 @@ class CostModel:
             return None
         if twins := self._twins(dims, activity):
             return Cost(*map(fmean, zip(*(twin.rows.cost for twin in twins))))
-        if activity == 0 and self._usual and self._usual[0] > 0:  # the step was skipped
+        if activity == 0 and self.usual[0] > 0:  # the step was skipped
             return Cost(0, 0)
         return self._fit(dims, activity or 0) if self._spans(dims) else None
 

@@ -1,17 +1,18 @@
 """Chooses which steps to observe, and gives every step its FLOPs."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightning_throughput.batches.counts import Batch
+from lightning_throughput import torch_internals as internals
+from lightning_throughput.batches.counts import Batch, Lengths
 from lightning_throughput.batches.layout import Layout
 from lightning_throughput.batches.reading import on_host
-from lightning_throughput import torch_internals as internals
 from lightning_throughput.flops.cost_model import CostModel, Sample
 from lightning_throughput.flops.observer import Observer
 from lightning_throughput.flops.rows import Cost, RowCosts
@@ -20,6 +21,7 @@ from lightning_throughput.notes import Notes
 _FIRST_LOOKS = 2  # they fall in the warm-up, and so cost no measured step
 _SECOND_LOOK, _LONGEST_GAP = 53, 4099  # primes, so as not to keep time with a model's own cycles
 _MAX_FAMILIES = 64
+_REQUIRES_GRAD = attrgetter("requires_grad")
 _REMEDY = "pass flops= or flops_per_token="
 
 
@@ -28,9 +30,10 @@ class Ticket:
     """What is kept of a batch until a log step prices it."""
 
     model: CostModel
-    activity: int
+    activity: int = 0
     rows: RowCosts | None = None
     observed: bool = False
+    observer: Observer | None = None  # until the step has ended
 
 
 class _TrainableWeights:
@@ -45,7 +48,7 @@ class _TrainableWeights:
 
     def fingerprint(self) -> int:
         self._turn = turn = (self._turn + 1) % len(self._groups)
-        if [weight.requires_grad for weight in self._groups[turn]] != self._flags[turn]:
+        if list(map(_REQUIRES_GRAD, self._groups[turn])) != self._flags[turn]:
             self._read_all()
         return self._fingerprint
 
@@ -61,7 +64,7 @@ class Estimator:
         self._trainable = _TrainableWeights(module.parameters())
         self._models: dict[Hashable, CostModel] = {}
         self._watch = ExitStack()
-        self.observer: Observer | None = None
+        self._nodes_created = internals.autograd_node_counter()
         self.observed_steps = 0
         self.float32_share = 0.0
         self._batches = self._nodes_before = 0
@@ -81,42 +84,35 @@ class Estimator:
             if len(self._models) >= _MAX_FAMILIES:
                 del self._models[next(iter(self._models))]
             model = self._models[key] = CostModel()
-        ticket = Ticket(model, 0, observed=self._is_due(model, batch, step))
-        self._nodes_before = internals.autograd_nodes_created()
-        if ticket.observed:
-            observer = Observer(packed=_is_packed(batch))
-            model.saw_documents |= observer.attention.packed
-            self._watch.enter_context(internals.watching(observer))
-            self.observer = observer
-        return ticket
+        self._nodes_before = self._nodes_created()
+        if not self._is_due(model, batch, step):
+            return Ticket(model)
+        observer = Observer(packed=_is_packed(batch))
+        model.saw_documents |= observer.attention.packed
+        self._watch.enter_context(internals.watching(observer))
+        return Ticket(model, observed=True, observer=observer)
 
-    def stop(self) -> Observer | None:
-        observer, self.observer = self.observer, None
-        if observer:
-            self._watch.close()
-        return observer
+    def stop(self) -> None:
+        self._watch.close()
 
-    def end(
-        self, ticket: Ticket, batch: Batch, observer: Observer | None, step: int, backwards: int, compiled: bool
-    ) -> list[Any]:
+    def end(self, ticket: Ticket, batch: Batch, step: int, backwards: int, compiled: bool) -> Sequence[Any]:
         """Returns what `price` will need of the batch, still on its device."""
         model = ticket.model
-        ticket.activity = (internals.autograd_nodes_created() - self._nodes_before) * (1 + backwards)
-        if observer:
+        ticket.activity = (self._nodes_created() - self._nodes_before) * (1 + backwards)
+        if observer := ticket.observer:
+            ticket.observer = None
             self._learn(ticket, batch, observer, step, None if compiled else ticket.activity)
-        elif model.samples and not compiled and self._hunts_left and model.is_unusual(ticket.activity):
+        elif not model.usual[0] <= ticket.activity <= model.usual[1] and self._hunts_left and not compiled:
             # The step did something that no observed one did. Look at the next, or at the next of its cycle.
             self._hunt_at = 2 * self._batches - self._last_unusual if self._last_unusual >= 0 else self._batches + 1
             self._last_unusual = self._batches
         self._batches += 1
         if ticket.rows is None and model.samples and model.rows.needs_documents:
             ticket.rows = model.rows
-        return ticket.rows.document_starts(batch.grids) if ticket.rows else []
+        return ticket.rows.document_starts(batch.grids) if ticket.rows else ()
 
-    def price(
-        self, ticket: Ticket, layout: Layout, starts: Any, lengths: list[list[int] | None] | None
-    ) -> tuple[Cost, float] | None:
-        """The cost and its padding, once `starts` is on the host. `lengths` may be None if nothing is padded."""
+    def price(self, ticket: Ticket, layout: Layout, starts: Any, lengths: Lengths | None) -> tuple[Cost, float] | None:
+        """The cost and its padding, once `starts` is on the host."""
         model, rows = ticket.model, ticket.rows
         cost = rows.cost if ticket.observed and rows else model.predict(layout.dims, ticket.activity)
         if cost is None or model.blind:
@@ -124,14 +120,14 @@ class Estimator:
                 self._notes.say("FLOPs are absent", f"batches take too many forms to observe them all: {_REMEDY}")
             return None
         rows = rows or model.rows
-        spared, spared_again = rows.savings(layout.texts, starts) if cost.model else (0, 0)
-        if spared:
+        if rows.is_confined and cost.model:
+            spared, spared_again = rows.savings(layout.texts, starts)
             cost = cost._replace(model=cost.model - spared, recompute=max(cost.recompute - spared_again, 0))
         return cost, min(rows.padding(layout.texts, lengths), cost.model) if lengths else 0.0
 
-    def saw_packed_rows(self, ticket: Ticket) -> None:
+    def saw_more_samples_than_rows(self, ticket: Ticket, layout: Layout) -> None:
         """On a device, only a log step can tell that rows have begun to hold several documents."""
-        if not ticket.model.saw_documents and self._hunts_left:
+        if len(layout.texts) == 1 and not ticket.model.saw_documents and self._hunts_left:
             self._hunt_at = self._batches
 
     def _is_due(self, model: CostModel, batch: Batch, step: int) -> bool:
@@ -142,9 +138,10 @@ class Estimator:
             self._hunts_left = max(self._hunts_left, 1)
             if self._last_observed < step - min(step * 3 // 4, _LONGEST_GAP // 2):
                 return True
-        if model.needs(batch.layout.dims) or (not model.saw_documents and not model.blind and _is_packed_on_host(batch)):
+        may_be_packed = batch.layout.names_documents and not model.saw_documents and not model.blind
+        if model.needs(batch.layout.dims) or (may_be_packed and _is_packed_on_host(batch)):
             return self.observed_steps < 200 + step / 150
-        return self.observed_steps < 32 + step / 200 and model.mean_is_unknown()
+        return model.mean_is_unknown and not model.blind and self.observed_steps < 32 + step / 200
 
     def _learn(self, ticket: Ticket, batch: Batch, observer: Observer, step: int, activity: int | None) -> None:
         after_a_pause = step - self._last_observed > 16
@@ -175,5 +172,5 @@ def _is_packed(batch: Batch) -> bool:
 
 
 def _is_packed_on_host(batch: Batch) -> bool:
-    named = (grid for grid in batch.grids if grid.text.documents_kind or grid.text.mask_kind == "square")
+    named = (grid for grid in batch.grids if grid.text.names_documents)
     return any(grid.is_on_host() and np.count_nonzero(grid.document_starts()) > grid.text.rows for grid in named)

@@ -24,7 +24,11 @@ def multiplies_matrices(kernel: Any, depth: int = 3) -> str | None:
     if re.search(r"\bdot(_scaled)?\(", kernel.src):
         return name
     called = (kernel.fn.__globals__.get(word) for word in set(re.findall(r"(\w+)\(", kernel.src)) - {kernel.__name__})
-    return name if depth and any(hasattr(other, "src") and multiplies_matrices(other, depth - 1) for other in called) else None
+    return (
+        name
+        if depth and any(hasattr(other, "src") and multiplies_matrices(other, depth - 1) for other in called)
+        else None
+    )
 
 
 @dataclass
@@ -77,8 +81,8 @@ class Lineage:
         return all(internals.storage_of(tensor) in self._from_forward for tensor in inputs)
 
     def in_backward(self, node: Any, priced: bool) -> None:
-        if _is_plain_weight(variable := getattr(node, "variable", None)):
-            self._trained.add(self._register(variable))
+        if _is_plain_weight(getattr(node, "variable", None)):
+            self._trained.add(self._register(node.variable))
         elif function := internals.custom_function(node):
             inputs = internals.differentiable_inputs(node)
             takes_q_k_v = sum(axes >= 3 for axes, _ in inputs) >= 3
@@ -91,7 +95,9 @@ class Lineage:
     def hidden(self, names: dict[int, str]) -> list[str]:
         """`names` are those of the model's parameters, by id."""
         unpriced = {function.__name__: seen for function, seen in self._functions.items() if not seen.priced}
-        if named := [name for name, seen in unpriced.items() if seen.like_attention or seen.multiplied - self._multiplied]:
+        if named := [
+            name for name, seen in unpriced.items() if seen.like_attention or seen.multiplied - self._multiplied
+        ]:
             return named
         # Beside a custom function, a frozen weight that was taken hold of but never read is as telling as a gradient.
         unread = (self._weights.keys() if unpriced else self._trained) - self._read

@@ -150,7 +150,7 @@ def _trilinear(call: Call) -> Work:
 def _convolution(call: Call) -> Work:
     """Every weight meets every output position once, or every input position if transposed."""
     named = call.named
-    x, weight = named.get("input", named.get("self")), named["weight"]
+    x, weight = named["input" if "input" in named else "self"], named["weight"]
     positions = x if named.get("transposed") else named.get("grad_output", call.out)
     extents = (positions.shape[0], *positions.shape[2:])
     passes = sum(named["output_mask"][:2]) if "output_mask" in named else 1
@@ -174,14 +174,14 @@ def _fused_encoder(call: Call) -> list[Work]:
     """The fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`."""
     named, x = call.named, call.args[0]
     size, heads, mask = named["embed_dim"], named.get("num_heads") or named["num_head"], named.get("mask")
-    weights = sum(named[name].numel() for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2") if name in named)
+    weights = sum(
+        named[name].numel() for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2") if name in named
+    )
     if x.is_nested:
         lengths = [length for length, _ in internals.nested_shapes(x)]
         return [Work(sum(2 * length * weights + 4 * size * length**2 for length in lengths))]
-    if mask is not None and named.get("mask_type") != 1:  # here true means masked; type 1 only pads
-        mask = call.value(mask) == 0
-    else:
-        mask = None
+    only_pads = mask is None or named.get("mask_type") == 1
+    mask = None if only_pads else call.value(mask) == 0  # here, true means masked
     q = torch.empty(x.shape[0], heads, x.shape[1], size // heads, dtype=x.dtype, device="meta")
     return [_matmul(2 * math.prod(x.shape[:-1]) * weights, x), *call.attention.dense(q, q, q, mask, FULL, passes=1)]
 

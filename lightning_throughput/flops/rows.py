@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_throughput.batches.counts import Lengths
 from lightning_throughput.batches.reading import Grid, on_host
 from lightning_throughput.batches.text import Text
 from lightning_throughput.flops.masks import from_first_column
@@ -65,6 +66,7 @@ class RowCosts:
                 palm += square
                 self._share_out(work, call, texts)
         self.cost = Cost(totals[0], palm, totals[1], sum(work.flops for work in works if work.bits == 8))
+        self.is_confined = bool(self._confined)
         self.needs_documents = any(confinement.documents for confinement in self._confined)
         windows = any(c.band != c.band.without_window() for c in self._confined)
         self.insight = self.needs_documents, windows, len({text.width for text in texts})
@@ -80,9 +82,9 @@ class RowCosts:
                 expected = text.rows if declared is None else declared.sum()
                 if call.queries <= text.rows * text.width and starts.sum() == expected:
                     return _Confinement(number, 0, band, declared is not None)
-                if call.queries == text.rows * text.width:
-                    if rule := _separator(on_host(grid.ids()), starts.reshape(text.rows, -1)):
-                        return _Confinement(number, 0, band, rule)
+                flattened = call.queries == text.rows * text.width
+                if flattened and (rule := _separator(on_host(grid.ids()), starts.reshape(text.rows, -1))):
+                    return _Confinement(number, 0, band, rule)
             elif call.rows == text.rows and shift in (0, 1):
                 if starts is None:
                     return _Confinement(number, shift, band, False)
@@ -136,10 +138,12 @@ class RowCosts:
             model, recompute = model + once * spared, recompute + again * spared
         return model, recompute
 
-    def padding(self, texts: list[Text], lengths: list[list[int] | None]) -> float:
+    def padding(self, texts: list[Text], lengths: Lengths) -> float:
         """What the batch cost beyond its rows at their real lengths."""
-        real = [rows or [text.width] * text.rows for text, rows in zip(texts, lengths)]
-        flops = sum(unit * (t.rows * t.width - sum(rows)) for unit, t, rows in zip(self._per_position, texts, real))
+        real, flops = [], 0.0
+        for unit, text, rows_given in zip(self._per_position, texts, lengths):
+            real.append(rows_given or [text.width] * text.rows)
+            flops += unit * (text.rows * text.width - sum(real[-1]))
         for (q, k, band), unit in self._per_pair.items() if flops else ():
             rows, width = texts[q].rows, texts[q].width
             if q != k or band == FULL:
@@ -171,8 +175,7 @@ def _separator(ids: np.ndarray | None, starts: np.ndarray) -> _Separator | None:
 def _starts(grid: Grid, documents: bool | _Separator) -> Any:
     if not isinstance(documents, _Separator):
         return grid.document_starts()
-    ids: Any = grid.ids()
-    marks = ids == documents.token
+    marks = grid.ids() == documents.token
     starts = marks | True
     starts[:, 1:] = marks[:, :-1] if documents.ends_document else marks[:, 1:]
     return starts

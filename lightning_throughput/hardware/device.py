@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -70,4 +69,4 @@ def _fastest_matmul(device: torch.device, dtype: torch.dtype, size: int, repeats
         product[0, 0].item()  # a host clock would otherwise time only the launch
         marks.append(clock.mark())
     clock.wait(marks[-1])
-    return min(clock.seconds(start, end) for start, end in pairwise(marks))
+    return min(clock.spans(marks))

@@ -89,7 +89,7 @@ def _by_time(run: Interval, seconds: dict[str, float], rates: dict[str, float]) 
         (
             "checkpoint",
             f"Saving checkpoints took {duration(seconds['checkpoint'])} beside {training} of training.",
-            "Save less often (every_n_train_steps or train_time_interval), or in the background with AsyncCheckpointIO.",
+            "Save less often (every_n_train_steps or train_time_interval), or use AsyncCheckpointIO.",
         ),
     ):
         yield cause, seconds[cause], seconds[cause], evidence, change
@@ -107,11 +107,17 @@ def _straggler(run: Interval, waited: float, rank: int, host: str) -> _Suspect:
     evidence = f"{who} kept the others waiting {duration(lag / steps)} a step"
     load = run.rank_work[rank] / run.rank_work[others].mean() if run.rank_work[others].any() else 1.0
     if fetches[rank] - fetches[others].mean() > lag / 2:
-        evidence, change = f"{evidence}, mostly for its data.", "Check the disk, network and free CPU cores of its host."
+        evidence, change = (
+            f"{evidence}, mostly for its data.",
+            "Check the disk, network and free CPU cores of its host.",
+        )
     elif load > 1.1:
         evidence, change = f"{evidence}: it has {load:.1f} times their FLOPs.", balance
     else:
-        evidence, change = f"{evidence}, with no more work than they have.", "Check that host and device, or replace it."
+        evidence, change = (
+            f"{evidence}, with no more work than they have.",
+            "Check that host and device, or replace it.",
+        )
     return "rank_wait", waited, max(lag, waited), evidence, change
 
 
@@ -126,13 +132,25 @@ def _by_hardware(
         if history.run and (at_peak := float(history.run.rank_ideal.mean())) > 0:  # no run beats the peak
             saved = min(saved, passes - at_peak)
         evidence = f"{float32_share:.0%} of the FLOPs ran in {name}, on a GPU whose tensor cores are faster in 16 bits."
-        yield "float32", passes * float32_share, saved, evidence, 'Use Trainer(precision="bf16-mixed"), or "16-mixed" before Ampere.'
+        yield (
+            "float32",
+            passes * float32_share,
+            saved,
+            evidence,
+            'Use Trainer(precision="bf16-mixed"), or "16-mixed" before Ampere.',
+        )
     losses = np.nan_to_num(history.ranks.throttle_loss)
     if (loss := float(losses.max())) > 0:
         rank = int(losses.argmax())
         evidence = f"Thermal or hardware throttling took {loss:.0%} of the clock of rank {rank} on {host_of(rank)}."
         saved = loss * (passes + seconds["optimizer"] + seconds["rank_wait"])
-        yield "throttling", saved, saved, evidence, "Check that card's cooling and power supply (nvidia-smi -q -d PERFORMANCE)."
+        yield (
+            "throttling",
+            saved,
+            saved,
+            evidence,
+            "Check that card's cooling and power supply (nvidia-smi -q -d PERFORMANCE).",
+        )
 
 
 def _tf32_is_off() -> bool:

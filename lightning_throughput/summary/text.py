@@ -50,7 +50,9 @@ def start_line(setup: Setup) -> str:
 
 def _speeds(summary: RunSummary) -> list[str]:
     keys = {name: f"throughput/{name}_per_sec" for name in _UNITS}
-    return [f"{number(summary.rates[key])} {name.replace('_', ' ')}/s" for name, key in keys.items() if key in summary.rates]
+    return [
+        f"{number(summary.rates[key])} {name.replace('_', ' ')}/s" for name, key in keys.items() if key in summary.rates
+    ]
 
 
 def headline(summary: RunSummary) -> str:
@@ -85,15 +87,22 @@ def _facts(summary: RunSummary) -> dict[str, list[str]]:
     mfu = rates.get("throughput/device/mfu")
     variants = {label: rates.get(f"throughput/device/{key}", mfu) for key, label in _UTILISATION.items()}
     utilisation = [_percent(mfu)] if mfu else ["absent" + (" (see the warnings)" if summary.notes else "")]
-    utilisation += [f"{_percent(v)} {label}" for label, v in variants.items() if v and mfu and _percent(v) != _percent(mfu)]
+    utilisation += [
+        f"{_percent(v)} {label}" for label, v in variants.items() if v and mfu and _percent(v) != _percent(mfu)
+    ]
     ranks = shown(
-        ("throughput/device/mfu_min", lambda low: f"MFU from {_percent(low)} to {_percent(rates['throughput/device/mfu_max'])}")
+        (
+            "throughput/device/mfu_min",
+            lambda low: f"MFU from {_percent(low)} to {_percent(rates['throughput/device/mfu_max'])}",
+        )
     )
     if summary.slowest_rank is not None:
         ranks.append(f"slowest is rank {summary.slowest_rank} on {summary.slowest_host}")
     flops = shown(("throughput/device/flops_per_sec", lambda rate: f"{_flop_rate(rate)} a device"))
     if flops:
-        flops.append(f"from {summary.observed_steps} observed steps" if summary.observed_steps else f"from {setup.flops_source}")
+        flops.append(
+            f"from {summary.observed_steps} observed steps" if summary.observed_steps else f"from {setup.flops_source}"
+        )
         flops += [f"which stray by {summary.flops_spread:.1%} from the fit"] if summary.flops_spread >= 0.005 else []
     return {
         "Device": [_devices(setup), _peak(setup)],
@@ -139,7 +148,9 @@ def _wrapped(text: str, indent: str) -> list[str]:
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows))
-    return [(row[0].ljust(first) + "".join(cell.rjust(w + 3) for cell, w in zip(row[1:], widths))).rstrip() for row in rows]
+    return [
+        (row[0].ljust(first) + "".join(cell.rjust(w + 3) for cell, w in zip(row[1:], widths))).rstrip() for row in rows
+    ]
 
 
 def _count_rate(rate: float) -> str:
@@ -163,7 +174,9 @@ def _benchmark_table(steps: list[dict[str, float]]) -> list[str]:
     rows += [[f"  step {step['step']}", *(show(step[key]) for key, (_, show) in columns.items())] for step in steps]
     for name, statistic in statistics.items():
         if statistic:
-            rows.append([f"  {name}", *(show(statistic([s[key] for s in steps])) for key, (_, show) in columns.items())])
+            rows.append(
+                [f"  {name}", *(show(statistic([s[key] for s in steps])) for key, (_, show) in columns.items())]
+            )
     return _table(rows)
 
 

@@ -85,10 +85,16 @@ LAYOUTS = {
     "packed": (packed([3, 5], [2, 2, 4]), (5, 16, 0, 11, None)),
     "plain positions": ({**PAD, "position_ids": (MASK.cumsum(1) - 1) * MASK}, (2, 13, 3, 7, None)),
     "cu_seqlens": ({"input_ids": ints(8), "cu_seqlens": torch.tensor([0, 3, 7, 8])}, (3, 8, 0, None, None)),
-    "numbered mask": ({"input_ids": ints(1, 6), "attention_mask": torch.tensor([[1, 1, 2, 3, 3, 0]])}, (3, 5, 1, None, None)),
+    "numbered mask": (
+        {"input_ids": ints(1, 6), "attention_mask": torch.tensor([[1, 1, 2, 3, 3, 0]])},
+        (3, 5, 1, None, None),
+    ),
     "block mask": ({"input_ids": ints(1, 8), "attention_mask": BLOCKS}, (2, 8, 0, None, None)),
     "ragged ids": ({"input_ids": [ints(3), ints(5), ints(4)]}, (3, 12, 0, None, None)),
-    "jagged ids": ({"input_ids": torch.nested.nested_tensor([ints(3), ints(5)], layout=torch.jagged)}, (2, 8, 0, None, None)),
+    "jagged ids": (
+        {"input_ids": torch.nested.nested_tensor([ints(3), ints(5)], layout=torch.jagged)},
+        (2, 8, 0, None, None),
+    ),
     "packed sequence": ((pack_sequence([floats(5, 2), floats(3, 2)]), ints(2)), (2, None, None, None, None)),
     "images": ((floats(4, 3, 8, 8), ints(4)), (4, None, None, None, None)),
     "segmentation": ({"pixel_values": floats(4, 3, 8, 8), "labels": ints(4, 8, 8)}, (4, None, None, None, None)),
@@ -130,7 +136,9 @@ def test_layout(name):
 def test_layout_as_a_device_counts_it(name, monkeypatch):
     """Without NumPy, and through the copy to the host."""
     monkeypatch.setattr("lightning_throughput.batches.reading._array", torch.as_tensor)
-    monkeypatch.setattr("lightning_throughput.meter.Meter._on_device", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(
+        "lightning_throughput.meter.Meter._on_device", property(lambda _: True, lambda *_: None), raising=False
+    )
     batch, expected = LAYOUTS[name]
     assert counts([batch]) == (expected, [])
 
@@ -190,8 +198,14 @@ def labelled(*labels):
         (lambda t: T.DataCollatorForSeq2Seq(t)(labelled([5, 6, 7], [8])), (2, 13, 3, 4)),
         (lambda t: T.DataCollatorForTokenClassification(t)(labelled([1] * 8, [0] * 5)), (2, 13, 3, 13)),
         (lambda t: T.DataCollatorWithFlattening()(FEATURES), (2, 13, 0, 11)),
-        (lambda t: T.DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)(FEATURES), (2, 13, 0, 11)),
-        (lambda t: T.DataCollatorWithFlattening(return_position_ids=False, return_seq_idx=True)(FEATURES), (2, 13, 0, 11)),
+        (
+            lambda t: T.DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)(FEATURES),
+            (2, 13, 0, 11),
+        ),
+        (
+            lambda t: T.DataCollatorWithFlattening(return_position_ids=False, return_seq_idx=True)(FEATURES),
+            (2, 13, 0, 11),
+        ),
     ],
 )
 def test_transformers_collators(tokenizer, collate, expected):
@@ -250,5 +264,10 @@ def test_random_padding_and_packing_match_a_plain_recount(seed):
         else:
             prompt = rng.randint(0, 4)
             batches.append(padded(lengths, 12, prompt))
-            expected += len(lengths), sum(lengths), 12 * len(lengths) - sum(lengths), sum(max(n - max(prompt, 1), 0) for n in lengths)
+            expected += (
+                len(lengths),
+                sum(lengths),
+                12 * len(lengths) - sum(lengths),
+                sum(max(n - max(prompt, 1), 0) for n in lengths),
+            )
     assert counts(batches)[0][:4] == tuple(expected)

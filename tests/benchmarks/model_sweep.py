@@ -24,8 +24,8 @@ TYPES = {
     "encoder": "albert bert camembert convbert data2vec-text deberta deberta-v2 distilbert electra ernie fnet "
     "layoutlm longformer megatron-bert mobilebert modernbert mpnet nystromformer rembert roberta roformer xlm-roberta",
     "encoder-decoder": "bart blenderbot longt5 m2m_100 marian mbart mt5 pegasus switch_transformers t5 umt5",
-    "vision": "beit bit convnext convnextv2 cvt deit dinov2 focalnet mobilenet_v1 mobilenet_v2 mobilevit poolformer pvt "
-    "regnet resnet segformer swin swinv2 vit",
+    "vision": "beit bit convnext convnextv2 cvt deit dinov2 focalnet mobilenet_v1 mobilenet_v2 mobilevit poolformer "
+    "pvt regnet resnet segformer swin swinv2 vit",
     "video": "timesformer videomae vivit",
     "audio": "data2vec-audio hubert sew unispeech wav2vec2 wav2vec2-conformer wavlm",
     "speech to text": "speech_to_text whisper",
@@ -72,7 +72,9 @@ def shrink(values):
             value = SHRUNK[name]
         elif name.endswith("_token_id") and isinstance(value, int):
             value = min(value, 3)
-        elif name in ("layer_types", "no_rope_layers", "mlp_layer_types") and isinstance(value, list) and len(value) > 4:
+        elif (
+            name in ("layer_types", "no_rope_layers", "mlp_layer_types") and isinstance(value, list) and len(value) > 4
+        ):
             value = value[:2]
         elif name in ("out_features", "out_indices", "stage_names", "moe_layers", "full_attn_idxs"):
             continue
@@ -88,7 +90,11 @@ def build(model_type, kind):
     if kind in ("vision", "video") and model_type not in ("vit", "deit", "beit", "dinov2", *TYPES["video"].split()):
         values = default.to_dict()  # convolutional and pyramid models are small as they are
     config = type(default).from_dict(values)
-    auto = {"decoder": T.AutoModelForCausalLM, "encoder": T.AutoModelForMaskedLM, "encoder-decoder": T.AutoModelForSeq2SeqLM}
+    auto = {
+        "decoder": T.AutoModelForCausalLM,
+        "encoder": T.AutoModelForMaskedLM,
+        "encoder-decoder": T.AutoModelForSeq2SeqLM,
+    }
     return auto.get(kind, T.AutoModel).from_config(config).train()
 
 
@@ -107,7 +113,9 @@ def batch_for(kind, config):
         "vision": lambda: {"pixel_values": torch.randn(2, 3, size, size)},
         "video": lambda: {"pixel_values": torch.randn(2, 4, 3, size, size)},
         "audio": lambda: {"input_values": torch.randn(2, 4000)},
-        "speech to text": lambda: {"input_features": torch.randn((2, 80, 40) if config.model_type == "whisper" else (2, 40, 80))} | decoder,
+        "speech to text": lambda: (
+            {"input_features": torch.randn((2, 80, 40) if config.model_type == "whisper" else (2, 40, 80))} | decoder
+        ),
         "multimodal": lambda: text | {"pixel_values": torch.randn(2, 3, size, size)},
     }[kind]()
 

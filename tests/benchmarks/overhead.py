@@ -29,12 +29,17 @@ from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
 GPU = torch.cuda.is_available()
-WARM_UP, BLOCK = 50, 50  # steps: the block is a whole number of log intervals, and ends before our next look at step 419
+WARM_UP, BLOCK = (
+    50,
+    50,
+)  # steps: the block is a whole number of log intervals, and ends before our next look at step 419
 
 
 def gpt2(width, layers, vocab):
     dropout = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0)
-    config = T.GPT2Config(n_embd=width, n_layer=layers, n_head=max(width // 64, 1), vocab_size=vocab, use_cache=False, **dropout)
+    config = T.GPT2Config(
+        n_embd=width, n_layer=layers, n_head=max(width // 64, 1), vocab_size=vocab, use_cache=False, **dropout
+    )
     return T.GPT2LMHeadModel(config)
 
 
@@ -118,7 +123,11 @@ def peer():
     return ThroughputMonitor(batch_size_fn=lambda batch: len(batch["labels"]), length_fn=real_and_scored, window_size=2)
 
 
-MONITORS = {"none": lambda: None, "peer": peer, "ours": lambda: ThroughputMFUCallback(peak_flops=None if GPU else 1e12, verbose=False)}
+MONITORS = {
+    "none": lambda: None,
+    "peer": peer,
+    "ours": lambda: ThroughputMFUCallback(peak_flops=None if GPU else 1e12, verbose=False),
+}
 
 
 def time_our_wrappers():
@@ -127,9 +136,17 @@ def time_our_wrappers():
         owner, name, lambda inner: Stopwatch.counting(around(Stopwatch.counting(inner, counts=False)))
     )
     phase = adapter._optimizer_step  # its closure runs the model, inside the optimizer, inside our wrapper
-    adapter._optimizer_step = lambda *args, **kwargs: lambda step: (
-        lambda wrapped: lambda optimizer, closure, *a, **k: wrapped(optimizer, Stopwatch.counting(closure, False), *a, **k)
-    )(phase(*args, **kwargs)(lambda optimizer, closure, *a, **k: step(optimizer, Stopwatch.counting(closure), *a, **k)))
+    adapter._optimizer_step = lambda *args, **kwargs: (
+        lambda step: (
+            lambda wrapped: (
+                lambda optimizer, closure, *a, **k: wrapped(optimizer, Stopwatch.counting(closure, False), *a, **k)
+            )
+        )(
+            phase(*args, **kwargs)(
+                lambda optimizer, closure, *a, **k: step(optimizer, Stopwatch.counting(closure), *a, **k)
+            )
+        )
+    )
 
 
 def one_block(net, batches, monitor, log_every, ranks):
@@ -171,7 +188,9 @@ def measure(options):
             rounds = []
             for number in range(options.rounds):
                 order = random.Random(number).sample(list(MONITORS), 3)
-                rounds.append({monitor: one_block(net, batches, monitor, log_every, options.worker) for monitor in order})
+                rounds.append(
+                    {monitor: one_block(net, batches, monitor, log_every, options.worker) for monitor in order}
+                )
             cells = [name, "compiled" if compiled else "eager", options.worker, log_every]
             cells.append(f"{statistics.median(r['none'][0] for r in rounds) * 1e3:.1f}")
             cells += [spread([r[m][0] / r["none"][0] - 1 for r in rounds], 100, 1) for m in ("peer", "ours")]
@@ -194,7 +213,7 @@ def main():
         measure(options)
         return
     print("Medians, with quartiles.\n")
-    print("| Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, % | In the peer, us | In ours, us |")
+    print("| Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, % | In peer, us | In ours, us |")
     print("|---" * 9 + "|", flush=True)
     for ranks in options.ranks:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--worker={ranks}"]

@@ -18,14 +18,21 @@ def free_port():
 
 def launch(scenario, *environments, before=()):
     """One process for each environment. Returns what the ranks reported, and the processes' output."""
-    shared = {"PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    shared = {
+        "PYTHONPATH": str(ROOT),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     command = [sys.executable, *before, "-m", "tests.distributed.scenarios", scenario]
     logs = [Path(f"output{i}.txt") for i in range(len(environments))]
     processes = []
     try:
         for environment, log in zip(environments, logs):
             with log.open("w") as file:
-                processes.append(subprocess.Popen(command, env={**os.environ, **shared, **environment}, stdout=file, stderr=file))
+                processes.append(
+                    subprocess.Popen(command, env={**os.environ, **shared, **environment}, stdout=file, stderr=file)
+                )
         codes = [process.wait(TIME_OUT) for process in processes]
     finally:
         for process in processes:

@@ -78,7 +78,9 @@ def ddp():
     on_two_ranks(taking(), [batch] * 10, {"log_every_n_steps": 4, "enable_checkpointing": True}, others=[saver])
 
     stop = LambdaCallback(on_train_batch_start=lambda trainer, *_: setattr(trainer, "should_stop", RANK == 1))
-    results["held back"] = on_two_ranks(taking(), [batch] * 10, {"min_steps": 10, "log_every_n_steps": 4}, others=[stop])
+    results["held back"] = on_two_ranks(
+        taking(), [batch] * 10, {"min_steps": 10, "log_every_n_steps": 4}, others=[stop]
+    )
 
     indices = []
     loader = DataLoader(range(42), 4, sampler=LengthAwareSampler(range(0, 4200, 100), 4))
@@ -125,7 +127,10 @@ def on_a_mesh(data, tensor, **options):
     for watched in (False, True):
         torch.manual_seed(0)
         module = Sharded(mlp(), per_position, lambda module: torch.optim.SGD(module.net.parameters(), lr=1e-3))
-        trainer = {"devices": data * tensor, "strategy": ModelParallelStrategy(data, tensor, process_group_backend="gloo")}
+        trainer = {
+            "devices": data * tensor,
+            "strategy": ModelParallelStrategy(data, tensor, process_group_backend="gloo"),
+        }
         if watched:
             result = on_two_ranks(module, batches, trainer, **options)
         else:
@@ -148,7 +153,9 @@ def fsdp():
 
     class OnCpu(DDPStrategy):
         def configure_ddp(self):
-            self.model.net = FullyShardedDataParallel(self.model.net, device_id=torch.device("cpu"), use_orig_params=True)
+            self.model.net = FullyShardedDataParallel(
+                self.model.net, device_id=torch.device("cpu"), use_orig_params=True
+            )
 
     return on_two_ranks(Module(mlp(), per_position), [tokens(1, 5 + RANK)] * 4, {"strategy": OnCpu()})
 
@@ -181,7 +188,9 @@ def interrupt():
 
 def early_stop():
     ranks.PATIENCE = timedelta(seconds=2)
-    stop = LambdaCallback(on_train_batch_end=lambda trainer, *args: setattr(trainer, "should_stop", RANK == 0 and args[-1] == 5))
+    stop = LambdaCallback(
+        on_train_batch_end=lambda trainer, *args: setattr(trainer, "should_stop", RANK == 0 and args[-1] == 5)
+    )
     try:
         return on_two_ranks(Module(), [tokens(2, 4)] * 10, {"log_every_n_steps": 4}, others=[stop])
     except RuntimeError as error:  # the rank that goes on loses its peer, as it would without us

@@ -61,7 +61,13 @@ def test_ddp_spawn_brings_the_summary_back():
 
 
 def test_torchrun():
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     ranks, _ = launch("torchrun", {}, before=torchrun)
     assert [rank["totals"]["tokens"] for rank in ranks] == [90, 90]
 
@@ -106,7 +112,14 @@ def test_a_rank_that_stops_early():
 
 def test_4096_ranks_in_simulation():
     ranks, rows = 4096, np.zeros((50, len(record.FIELDS)))
-    for name, value in {"steps": 1, "tokens": 2**20 + 1, "has_tokens": 1, "flops": 6e14, "mfu": 0.6, "forward": 1}.items():
+    for name, value in {
+        "steps": 1,
+        "tokens": 2**20 + 1,
+        "has_tokens": 1,
+        "flops": 6e14,
+        "mfu": 0.6,
+        "forward": 1,
+    }.items():
         rows[:, record.COLUMN[name]] = value
     payload = record.pack(rows, record.RankState(peak=1e15), 0, ranks)
     assert payload.nbytes < 5.2e6

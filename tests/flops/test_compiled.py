@@ -86,7 +86,9 @@ def test_flex_attention_within_documents():
 
     def step(net, batch):
         document = (batch["position_ids"][0] == 0).cumsum(0)
-        mask = create_block_mask(lambda b, h, q, k: (q >= k) & (document[q] == document[k]), None, None, 16, 16, device="cpu")
+        mask = create_block_mask(
+            lambda b, h, q, k: (q >= k) & (document[q] == document[k]), None, None, 16, 16, device="cpu"
+        )
         with torch.no_grad():
             compiled(*(torch.randn(1, 2, 16, 8) for _ in "qkv"), block_mask=mask)
 

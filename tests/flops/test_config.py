@@ -32,7 +32,9 @@ def test_only_routed_experts_count():
 
 
 def test_gpt2():
-    assert flops_per_token(T.GPT2Config(), 1024) == close(6 * (12 * 12 * 768**2 + 768 * 50257) + 12 * 12 * 768 * 1025 / 2)
+    assert flops_per_token(T.GPT2Config(), 1024) == close(
+        6 * (12 * 12 * 768**2 + 768 * 50257) + 12 * 12 * 768 * 1025 / 2
+    )
 
 
 def test_bert_attends_both_ways():

@@ -34,7 +34,9 @@ def both_passes(forward, backward, **named):
     return 3 * ahead
 
 
-@pytest.mark.parametrize("kernel", ["flash_attention", "efficient_attention", "cudnn_attention", "fused_attention_overrideable"])
+@pytest.mark.parametrize(
+    "kernel", ["flash_attention", "efficient_attention", "cudnn_attention", "fused_attention_overrideable"]
+)
 def test_sdpa_kernels(kernel):
     names = f"_scaled_dot_product_{kernel}", f"_scaled_dot_product_{kernel}_backward"
     assert both_passes(*names, **qkv(1, 2, 16, 8), is_causal=True) == 26_112
@@ -56,7 +58,10 @@ def test_flash_attention_with_tokens_first():
 def test_memory_efficient_attention_with_tokens_first():
     names = "_efficient_attention_forward", "_efficient_attention_backward"
     assert both_passes(*names, **qkv(1, 16, 2, 8), custom_mask_type=1, window_size=4) == 11_136
-    assert both_passes(*names, **qkv(1, 16, 2, 8), cu_seqlens_q=BOUNDS, cu_seqlens_k=BOUNDS, custom_mask_type=0) == 160 * PAIR
+    assert (
+        both_passes(*names, **qkv(1, 16, 2, 8), cu_seqlens_q=BOUNDS, cu_seqlens_k=BOUNDS, custom_mask_type=0)
+        == 160 * PAIR
+    )
 
 
 def test_torchs_variable_length_attention():
@@ -88,7 +93,9 @@ def test_low_precision_matmuls():
     assert priced(aten._scaled_mm.default, self=a, mat2=b[0]) == 2 * 32 * 16 * 64
     assert priced(aten._scaled_grouped_mm.default, self=a, mat2=b, offs=torch.arange(1, 9) * 3) == 2 * 24 * 16 * 64
     assert priced(aten._int_mm.default, self=empty(32, 16, dtype=torch.int8), mat2=b[0]) == 2 * 32 * 16 * 64
-    assert priced(aten._weight_int4pack_mm.default, empty(32, 64), self=empty(32, 16), mat2=empty(8)) == 2 * 32 * 16 * 64
+    assert (
+        priced(aten._weight_int4pack_mm.default, empty(32, 64), self=empty(32, 16), mat2=empty(8)) == 2 * 32 * 16 * 64
+    )
 
 
 def test_attention_inside_a_wrapper_of_the_random_state():

@@ -68,7 +68,10 @@ def test_a_custom_operator_without_a_working_formula(op, name):
 
 
 def test_a_custom_operator_with_a_formula():
-    assert flops_of(mlp(), lambda net, _: known(net[0](needing_grad(4, 16)), net[1].weight).sum(), tokens(1, 1)).model == 12_288
+    assert (
+        flops_of(mlp(), lambda net, _: known(net[0](needing_grad(4, 16)), net[1].weight).sum(), tokens(1, 1)).model
+        == 12_288
+    )
 
 
 @pytest.mark.parametrize("trained", [True, False])

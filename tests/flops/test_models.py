@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests import models as M
 from tests.helpers import Batches, Module, fit, flops_of, make_trainer, packed, padded, step_flops, tokens
-from tests.models import causal_pairs, llama, llama_flops, lm_loss
+from tests.models import causal_pairs, checkpointed, llama, llama_flops, lm_loss, lora, mixtral
 from tests.reference import reference_flops
 
 BATCH = tokens(2, 16)
@@ -46,34 +46,13 @@ def test_packed_rows():
     assert step_flops(run) == close([llama_flops(16, sum(map(causal_pairs, row))) for row in rows])
 
 
-def mixtral():
-    return T.MixtralForCausalLM(T.MixtralConfig(**M.DECODER, num_local_experts=4, num_experts_per_tok=2))
-
-
 def test_mixtral():
     expected = llama_flops(32, 2 * causal_pairs(16), mlp=2 * M.MLP + 4 * M.WIDTH)
     assert flops_of(mixtral(), lm_loss, BATCH).model == close(expected)
 
 
-def lora():
-    import peft
-
-    return peft.get_peft_model(llama(), peft.LoraConfig(r=4, target_modules=["down_proj"]))
-
-
 def test_lora():
-    frozen, adapter = M.LAYERS * (M.PROJECTIONS + M.MLP) + M.WIDTH * M.VOCAB, 4 * (M.INNER + M.WIDTH)
-    # Backward stops at the first adapter, which passes no gradient to its input.
-    reached = M.PROJECTIONS + M.MLP + M.WIDTH * M.VOCAB
-    per_position = 2 * frozen + 2 * reached + 6 * M.LAYERS * adapter - 2 * 4 * M.INNER
-    attention = M.PAIR * 2 * causal_pairs(16) * (1 + 3) / 6
-    assert flops_of(lora(), lm_loss, BATCH).model == close(32 * per_position + attention)
-
-
-def checkpointed(reentrant=False):
-    net = llama()
-    net.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    return net
+    assert flops_of(lora(), lm_loss, BATCH).model == close(M.lora_flops(32, 2 * causal_pairs(16)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -103,12 +82,21 @@ def t5():
 
 def wav2vec2(**changes):
     convolutions = {"conv_dim": (8, 8, 8), "conv_stride": (5, 2, 2), "conv_kernel": (10, 3, 3)}
-    options = {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2, "layerdrop": 0.0, "mask_time_prob": 0.0}
+    options = {
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
+        "layerdrop": 0.0,
+        "mask_time_prob": 0.0,
+    }
     return T.Wav2Vec2ForCTC(T.Wav2Vec2Config(**M.SIZES, **convolutions, **{**options, **changes}))
 
 
 def whisper():
-    sides = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))}
+    sides = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+    }
     ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
     config = T.WhisperConfig(vocab_size=100, d_model=16, num_mel_bins=8, max_source_positions=10, **sides, **ids)
     return T.WhisperForConditionalGeneration(config)

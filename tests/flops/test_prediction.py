@@ -38,8 +38,13 @@ def test_a_window_that_only_the_longer_batches_reach():
 
 def test_a_model_that_drops_the_last_column():
     widths = random.Random(2).choices(range(3, 40), k=40)
-    run = fit(Module(llama(), lambda net, batch: net(batch["input_ids"][:, :-1]).logits.mean()), [tokens(2, w) for w in widths])
-    assert step_flops(run) == pytest.approx([llama_flops(2 * (w - 1), 2 * causal_pairs(w - 1)) for w in widths], rel=M.ROTARY)
+    run = fit(
+        Module(llama(), lambda net, batch: net(batch["input_ids"][:, :-1]).logits.mean()),
+        [tokens(2, w) for w in widths],
+    )
+    assert step_flops(run) == pytest.approx(
+        [llama_flops(2 * (w - 1), 2 * causal_pairs(w - 1)) for w in widths], rel=M.ROTARY
+    )
 
 
 def pairs(rng):
@@ -47,14 +52,19 @@ def pairs(rng):
 
 
 def images(rng):
-    return {"pixel_values": torch.randn(2, 3, rng.randint(33, 120), rng.randint(33, 120)), "labels": torch.tensor([0, 1])}
+    return {
+        "pixel_values": torch.randn(2, 3, rng.randint(33, 120), rng.randint(33, 120)),
+        "labels": torch.tensor([0, 1]),
+    }
 
 
 def sounds(rng):
     return {"input_values": torch.randn(2, rng.randint(300, 2000)), "labels": torch.ones(2, 3, dtype=torch.long)}
 
 
-@pytest.mark.parametrize(("build", "draw", "error"), [(t5, pairs, 0.001), (resnet, images, 0.01), (wav2vec2, sounds, 0.01)])
+@pytest.mark.parametrize(
+    ("build", "draw", "error"), [(t5, pairs, 0.001), (resnet, images, 0.01), (wav2vec2, sounds, 0.01)]
+)
 def test_changing_shapes_against_a_count_of_every_step(build, draw, error):
     rng, net = random.Random(3), build()
     batches = [draw(rng) for _ in range(50)]
@@ -83,7 +93,9 @@ def test_the_first_batch_is_not_reused():
 
 def test_unfreezing():
     module = Module(mlp().requires_grad_(False), through(4, 16))
-    unfreeze = LambdaCallback(on_train_batch_start=lambda trainer, module, batch, index: module.requires_grad_(True) if index == 5 else None)
+    unfreeze = LambdaCallback(
+        on_train_batch_start=lambda trainer, module, batch, index: module.requires_grad_(True) if index == 5 else None
+    )
     assert step_flops(fit(module, [tokens(1, 1)] * 9, others=[unfreeze])) == [8_192] * 5 + [12_288] * 4
 
 

@@ -112,7 +112,7 @@ def test_documents_that_only_a_separator_token_marks(separator_ends_document):
 @pytest.mark.parametrize("seed", range(3))
 def test_random_windows_and_documents_match_the_count_of_the_mask(seed):
     rng = random.Random(seed)
-    band = (Q - K < rng.randint(2, 4)) & (K - Q < rng.choice([1, 3]))
+    band = (rng.randint(2, 4) > Q - K) & (rng.choice([1, 3]) > K - Q)
 
     def mask(batch):
         document = (batch["position_ids"] == 0).cumsum(1)
@@ -217,7 +217,11 @@ def saving_matmuls():
 
 @pytest.mark.parametrize(
     ("options", "recomputed"),
-    [({"use_reentrant": True}, 4_096), ({"use_reentrant": False}, 4_096), ({"use_reentrant": False, "context_fn": saving_matmuls}, 0)],
+    [
+        ({"use_reentrant": True}, 4_096),
+        ({"use_reentrant": False}, 4_096),
+        ({"use_reentrant": False, "context_fn": saving_matmuls}, 0),
+    ],
 )
 def test_recomputation_shows_in_hfu_alone(options, recomputed):
     def step(net, batch):
@@ -243,7 +247,11 @@ def test_a_gradient_penalty_is_not_recomputation():
     ("teacher", "shape", "expected"),
     [
         (mlp(), (2, 2, 16), 4_096),
-        (nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), (1, 16, 16), 2 * 16 * (4 * 256 + 2 * 512) + 256 * PAIR / 3),
+        (
+            nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
+            (1, 16, 16),
+            2 * 16 * (4 * 256 + 2 * 512) + 256 * PAIR / 3,
+        ),
         (nn.Conv2d(8, 8, 3, padding="same"), (1, 8, 8, 8), 2 * 576 * 64),
         (nn.LSTM(4, 8), (5, 3, 4), 2 * 32 * 12 * 15),
     ],
@@ -287,7 +295,9 @@ def test_every_call_of_the_closure_counts():
         calls.append(1)
         return net(needing_grad(4, 16)).square().sum()
 
-    run = fit(Module(mlp(), step, lambda module: torch.optim.LBFGS(module.parameters(), max_iter=3)), [tokens(1, 1)] * 2)
+    run = fit(
+        Module(mlp(), step, lambda module: torch.optim.LBFGS(module.parameters(), max_iter=3)), [tokens(1, 1)] * 2
+    )
     assert len(calls) > 2 and sum(step_flops(run)) == 12_288 * len(calls)
 
 

@@ -63,7 +63,9 @@ def card(monkeypatch, time):
         "ClockInfo": lambda: 1200,
         "MaxClockInfo": lambda: 2000,
     }.items():
-        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *_, reading=reading: gone() if card.lost else reading())
+        monkeypatch.setattr(
+            pynvml, f"nvmlDeviceGet{name}", lambda *_, reading=reading: gone() if card.lost else reading()
+        )
     device = Device("GPU", Peak(1e9), nvml_handle="handle", tensor_cores=True)
     monkeypatch.setattr("lightning_throughput.run.find_device", lambda *args: device)
     monkeypatch.setattr("lightning_throughput.run.Telemetry", lambda handle: Telemetry(handle, lambda: time.now))
@@ -76,7 +78,9 @@ def card(monkeypatch, time):
             card.polls[0]()
             return through(4, 16)(net, batch)
 
-        return fit(Module(mlp(), step), [tokens(2, 30)] * steps, {"precision": "bf16-mixed", "log_every_n_steps": 5, **trainer})
+        return fit(
+            Module(mlp(), step), [tokens(2, 30)] * steps, {"precision": "bf16-mixed", "log_every_n_steps": 5, **trainer}
+        )
 
     card.train = train
     return card

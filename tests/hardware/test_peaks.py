@@ -31,12 +31,21 @@ def test_known_names(name, expected):
 
 @pytest.mark.parametrize(
     "name",
-    ["NVIDIA RTX A1000", "NVIDIA H100-80C", "GRID A100D-80C", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA H200 MIG x", ""],
+    [
+        "NVIDIA RTX A1000",
+        "NVIDIA H100-80C",
+        "GRID A100D-80C",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "NVIDIA H200 MIG x",
+        "",
+    ],
 )
 def test_unknown_names(name):
     assert peak_flops(name) is None
 
 
 def test_eighty_names_have_a_figure():
-    rows = list(csv.DictReader(files("lightning_throughput.hardware").joinpath("gpu_peaks.csv").read_text().splitlines()))
+    rows = list(
+        csv.DictReader(files("lightning_throughput.hardware").joinpath("gpu_peaks.csv").read_text().splitlines())
+    )
     assert (len(rows), sum(peak_flops(row["nvml_name"]) is not None for row in rows)) == (86, 80)

@@ -40,7 +40,15 @@ def test_a_healthy_run_has_no_finding(time):
 
 def test_the_breakdown_shares_out_the_wall_time(time):
     summary = planted(time, (8, 4), loading=1.5, validation=5, saving=2, optimizing=0.5, recomputed=True)
-    seconds = {"warmup": 10, "validation": 20, "checkpoint": 8, "data_wait": 57, "optimizer": 19, "rank_wait": 0, "other": 0}
+    seconds = {
+        "warmup": 10,
+        "validation": 20,
+        "checkpoint": 8,
+        "data_wait": 57,
+        "optimizer": 19,
+        "rank_wait": 0,
+        "other": 0,
+    }
     seconds |= {"recompute": 114 / 4, "padding": 114 * 3 / 16, "compute": 114 * 9 / 16}
     assert summary.wall_seconds == time.now == 228
     assert summary.breakdown == pytest.approx({key: value / 228 for key, value in seconds.items()})
@@ -73,7 +81,13 @@ def test_the_text_is_one_screen_of_ascii(time):
 
 
 def test_benchmark_mode(time, capsys):
-    run = fit(taking(time, 9, 9, 1, 2, 4), [tokens(2, 8)] * 99, {"min_epochs": 3, "max_epochs": 5, "log_every_n_steps": 50}, flops_per_token=1e7, benchmark_steps=3)
+    run = fit(
+        taking(time, 9, 9, 1, 2, 4),
+        [tokens(2, 8)] * 99,
+        {"min_epochs": 3, "max_epochs": 5, "log_every_n_steps": 50},
+        flops_per_token=1e7,
+        benchmark_steps=3,
+    )
     assert run.trainer.global_step == 5 and run.log["seen/tokens"] == [80]
     table = capsys.readouterr().out.split("Benchmark")[1].split("\n\n")[0]
     assert [" ".join(line.split()) for line in table.splitlines()] == [
