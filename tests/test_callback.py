@@ -165,6 +165,8 @@ def test_the_tuner_leaves_no_trace():
         def train_dataloader(self):
             return DataLoader(torch.zeros(40, 1), self.batch_size)
 
+        val_dataloader = train_dataloader
+
     callback, module = ThroughputMFUCallback(peak_flops=PEAK), Tunable()
     trainer = make_trainer(callback, limit_val_batches=0)
     with our_warnings() as messages:

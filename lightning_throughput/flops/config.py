@@ -27,9 +27,7 @@ def flops_per_token(config: Any, seq_len: int) -> float:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         model = _without_weights(copy.deepcopy(config), transformers)
         ids = torch.ones(1, seq_len, dtype=torch.int64, device="cpu")
-        inputs = {"input_ids": ids, "use_cache": False} | (
-            {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
-        )
+        inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if config.is_encoder_decoder else {})
         observer = Observer()
         try:
             with _Weightless(), internals.watching(observer), _FusedAttention(observer, config):
@@ -44,6 +42,7 @@ def flops_per_token(config: Any, seq_len: int) -> float:
 
 
 def _without_weights(config: Any, transformers: Any) -> torch.nn.Module:
+    config.use_cache = config.get_text_config().use_cache = False
     config._experts_implementation = "eager"  # a grouped matmul insists on real strides
     # Evaluation mode switches off layer drop, router noise and dropout, and changes no matmul.
     with torch.device("meta"):

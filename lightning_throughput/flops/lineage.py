@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from lightning_throughput import torch_internals as internals
 
@@ -13,7 +14,7 @@ _NO_READ = re.compile(r"_like$|^new_|^record_stream$|^is_|^sym_")
 
 
 def is_weight_matrix(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) and sum(size > 1 for size in value.shape) >= 2
+    return isinstance(value, torch.nn.Parameter) and not is_lazy(value) and sum(size > 1 for size in value.shape) >= 2
 
 
 def multiplies_matrices(kernel: Any, depth: int = 3) -> str | None:

@@ -165,6 +165,7 @@ def through(*shape, grad=True):
         (mlp(), through(4, 16), 12_288),
         (mlp().requires_grad_(False), through(4, 16), 8_192),
         (mlp(), through(4, 16, grad=False), 10_240),
+        (nn.LazyLinear(16), through(4, 16), 6_144),
         (nn.Conv2d(8, 8, 3, padding=1, groups=8), through(1, 8, 8, 8), 27_648),
         (nn.Conv1d(4, 6, 3, stride=2), through(2, 4, 9, grad=False), 2 * 2 * (4 * 6 * 3) * (2 * 4)),
         (nn.ConvTranspose2d(4, 6, 2, stride=2, groups=2), through(1, 4, 5, 5), 6 * (4 * 3 * 4) * 25),
