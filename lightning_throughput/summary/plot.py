@@ -61,7 +61,7 @@ def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -
             marker = "o" if len(points) < 20 else None
             axes.plot(*zip(*points), label=label, color=colours[index % len(colours)], linewidth=2.2, marker=marker)
             top = max(top, *(value for _, value in points))
-    axes.set_ylim(0, top * (1.1 + 0.1 * len(runs)) or 1)
+    axes.set_ylim(0, top * 1.1 or 1)
     axes.yaxis.set_major_formatter(PercentFormatter(1) if is_share else EngFormatter(sep=""))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -70,4 +70,4 @@ def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -
     axes.set_xlabel("step", size=12)
     axes.set_title(title, loc="left", size=17, weight="bold")
     if top:
-        axes.legend(loc="upper left", fontsize=12, edgecolor="none", framealpha=1)
+        axes.legend(loc="upper left", bbox_to_anchor=(0, -0.17), ncols=3, frameon=False, fontsize=12, columnspacing=1)
