@@ -167,11 +167,15 @@ class _Run:
             return value() if isinstance(value, _Later) else value
         needed, nodes = {name}, self._graph.nodes
         for earlier in reversed(nodes):
-            if earlier in needed:
+            if earlier not in needed:
+                continue
+            if nodes[earlier].op and internals.name_of(nodes[earlier].op) == "sym_size":  # it needs no contents
+                self._values[earlier] = _evaluate(nodes[earlier].expression, self)
+            else:
                 needed.update(nodes[earlier].sources)
         values = {source: self.value(source) for source in needed if source in self._values}
         for earlier, node in nodes.items():
-            if earlier in needed:
+            if earlier in needed and earlier not in values:
                 op = node.op
                 if op and (op.namespace not in ("aten", "prims") or prices.is_priced(op) or _RANDOM.search(op.name())):
                     raise HiddenWorkError(f"a compiled graph whose attention mask depends on {op.name()}")

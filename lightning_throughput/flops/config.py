@@ -17,7 +17,8 @@ _LARGEST_REAL_TENSOR = 2**26  # elements: a mask of up to 8,192 squared is built
 def flops_per_token(config: Any, seq_len: int) -> float:
     """Model FLOPs of training, forward and backward, for each token of a row of `seq_len`, as `mfu` counts them.
 
-    An encoder-decoder has a source and a target of that length. A multimodal model is given text only.
+    An encoder-decoder has a source and a target of that length. A multimodal model is given text only. The tokens
+    of a vision transformer are its patches, those of wav2vec2 its frames, and those of Whisper its target.
     """
     import transformers
 
@@ -26,8 +27,7 @@ def flops_per_token(config: Any, seq_len: int) -> float:
         raise TypeError(f"config must be a transformers config, not {type(config).__name__}")
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         model = _without_weights(copy.deepcopy(config), transformers)
-        ids = torch.ones(1, seq_len, dtype=torch.int64, device="cpu")
-        inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if config.is_encoder_decoder else {})
+        inputs = _inputs(model, config, seq_len)
         observer = Observer()
         try:
             with _Weightless(), internals.watching(observer), _FusedAttention(observer, config):
@@ -38,7 +38,29 @@ def flops_per_token(config: Any, seq_len: int) -> float:
             ) from error
     if hidden := observer.unpriced:
         raise ValueError(f"the work of {hidden[0]} in {type(model).__name__} cannot be priced")
+    lengths = {work.attention.queries for work in observer.works if work.attention}
+    if "pixel_values" in inputs and seq_len not in lengths:
+        own = f"its tokens number {max(lengths)}" if lengths else "it has no sequence of tokens"
+        raise ValueError(f"seq_len is {seq_len}, but {type(model).__name__} takes pictures of one size, and {own}")
     return sum(work.flops for work in observer.works) / seq_len
+
+
+def _inputs(model: Any, config: Any, seq_len: int) -> dict[str, torch.Tensor]:
+    ids = torch.ones(1, seq_len, dtype=torch.int64, device="cpu")
+    target = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
+    name = model.main_input_name
+    if name == "pixel_values" and isinstance(size := getattr(config, "image_size", None), int):
+        frames = [config.num_frames] if hasattr(config, "num_frames") else []
+        shape = [*frames, config.num_channels, size, size]
+    elif name == "input_features" and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        shape = [config.num_mel_bins, 2 * config.max_source_positions]  # Whisper's window, which a stride halves
+    elif name == "input_values" and hasattr(config, "conv_kernel"):
+        shape = [seq_len]
+        for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1]):
+            shape = [(shape[0] - 1) * stride + kernel]
+    else:
+        return {"input_ids": ids, **target}
+    return {name: _ghost(torch.empty(1, *shape, device="meta")), **target}
 
 
 def _without_weights(config: Any, transformers: Any) -> torch.nn.Module:
@@ -61,8 +83,8 @@ def _model_class(config: Any, transformers: Any) -> Any:
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
-    heads = ["SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"]
-    for head in heads[2:] if getattr(config, "is_decoder", False) else heads:
+    heads = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"]
+    for head in heads[3:] if getattr(config, "is_decoder", False) else heads:
         if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
             return mapping[type(config)]
     if type(config) not in transformers.MODEL_MAPPING:

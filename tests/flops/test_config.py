@@ -4,7 +4,9 @@ import transformers as T
 
 from lightning_throughput import flops_per_token
 from tests import models as M
+from tests.flops.test_models import wav2vec2
 from tests.models import causal_pairs, llama_flops
+from tests.reference import reference_flops
 
 
 def close(value):
@@ -42,6 +44,28 @@ def test_bert_attends_both_ways():
     assert flops_per_token(T.BertConfig(), 128) == close(6 * weights + 12 * 12 * 768 * 128)
 
 
+def test_the_tokens_of_a_vision_transformer_are_its_patches():
+    patching, pooler = 4 * 196 * 768**2, 2 * 768**2  # pixels take no gradient, and the pooler is not trained
+    per_token = 6 * 12 * 12 * 768**2 + 12 * 12 * 768 * 197
+    assert flops_per_token(T.ViTConfig(), 197) == close(per_token + (patching + pooler) / 197)
+
+
+def test_whisper_pays_for_its_whole_window_of_sound():
+    width, source, target = 384, 1500, 64
+    convolutions = 4 * 80 * width * 3 * 2 * source + 6 * 3 * width**2 * source
+    weights = 4 * width**2 * ((12 + 2) * source + 14 * target) + width * 51865 * target
+    pairs = source**2 + source * target + causal_pairs(target)
+    expected = convolutions + 6 * weights + 4 * 12 * width * pairs
+    assert flops_per_token(T.WhisperConfig(), target) == close(expected / target)
+
+
+def test_the_tokens_of_wav2vec2_are_its_frames():
+    config = wav2vec2().config
+    net, sound = T.Wav2Vec2Model(config).eval(), torch.zeros(1, 1020)  # which strides of 5, 2 and 2 make 50 frames
+    expected = reference_flops(lambda: net(sound)[0].sum().backward())
+    assert flops_per_token(config, 50) == close(expected / 50)
+
+
 def test_an_encoder_decoder():
     weights = 12 * (12 + 16) * 1024**2 + 1024 * 50265
     assert flops_per_token(T.BartConfig(), 64) == close(6 * weights + 12 * 12 * 1024 * (64 + 64 + 65 / 2))
@@ -49,7 +73,12 @@ def test_an_encoder_decoder():
 
 @pytest.mark.parametrize(
     ("config", "length", "message"),
-    [({"hidden_size": 8}, 8, "transformers config"), (T.GPT2Config(), 0, "seq_len"), (T.ResNetConfig(), 8, "tokens")],
+    [
+        ({"hidden_size": 8}, 8, "transformers config"),
+        (T.GPT2Config(), 0, "seq_len"),
+        (T.ResNetConfig(), 8, "tokens"),
+        (T.ViTConfig(num_hidden_layers=1), 8, "197"),
+    ],
 )
 def test_bad_input(config, length, message):
     with pytest.raises((TypeError, ValueError), match=message):
