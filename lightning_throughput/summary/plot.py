@@ -70,4 +70,12 @@ def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -
     axes.set_xlabel("step", size=12)
     axes.set_title(title, loc="left", size=17, weight="bold")
     if top:
-        axes.legend(loc="upper left", bbox_to_anchor=(0, -0.17), ncols=3, frameon=False, fontsize=12, columnspacing=1)
+        axes.legend(
+            loc="upper left",
+            bbox_to_anchor=(0, -0.17),
+            ncols=3,
+            frameon=False,
+            fontsize=12,
+            columnspacing=1,
+            handlelength=1,
+        )

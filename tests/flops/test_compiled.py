@@ -43,6 +43,9 @@ def test_every_mode(options):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 def test_checkpointing_inside_a_graph(backend):
+    if backend == "eager" and torch.__version__ < "2.13":
+        pytest.skip("this back end of older torch recomputes nothing")
+
     def block(net, x):
         q = net(x).view(1, 16, 2, 8).transpose(1, 2)
         return F.scaled_dot_product_attention(q, q, q, attn_mask=(Q >= K) & (Q - K < 4)).sin()

@@ -60,7 +60,7 @@ def test_whisper_pays_for_its_whole_window_of_sound():
 
 
 def test_the_tokens_of_wav2vec2_are_its_frames():
-    config = wav2vec2().config
+    config = wav2vec2(architectures=["Wav2Vec2Model"]).config
     net, sound = T.Wav2Vec2Model(config).eval(), torch.zeros(1, 1020)  # which strides of 5, 2 and 2 make 50 frames
     expected = reference_flops(lambda: net(sound)[0].sum().backward())
     assert flops_per_token(config, 50) == close(expected / 50)
