@@ -200,20 +200,30 @@ class Loop:
             return
         automatic = trainer.lightning_module.automatic_optimization
         wrap(epochs, "automatic_optimization.run" if automatic else "manual_optimization.run", step)
-        wrap(epochs, "on_run_start", _phase(follower, DATA_WAIT, then=None))  # it starts the loader's workers
-        wrap(epochs, "_on_before_fetch", _phase(follower, DATA_WAIT, then=None))
-        wrap(epochs, "val_loop.run", _phase(follower, VALIDATION))
-        wrap(strategy, "backward", _phase(follower, BACKWARD, then=None if automatic else FORWARD))
-        wrap(strategy, "optimizer_step", _optimizer_step(follower, then=None if automatic else FORWARD))
-        wrap(strategy, "remove_checkpoint", _phase(follower, CHECKPOINT))
+        wrap(epochs, "on_run_start", _from_now(follower, DATA_WAIT))  # it starts the loader's workers
+        wrap(epochs, "_on_before_fetch", _from_now(follower, DATA_WAIT))
+        wrap(epochs, "val_loop.run", _during(follower, VALIDATION))
+        wrap(strategy, "backward", (_from_now if automatic else _during)(follower, BACKWARD))
+        wrap(strategy, "optimizer_step", _optimizer_step(follower, automatic))
+        wrap(strategy, "remove_checkpoint", _during(follower, CHECKPOINT))
         wrap(trainer, "save_checkpoint", lambda save: partial(follower.save_checkpoint, save))
 
 
-_BACK = -1
+def _from_now(follower: Follower, phase: int) -> Wrapper:
+    """Time goes to this phase from the call on."""
+
+    def around(function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            follower.enter(phase)
+            return function(*args, **kwargs)
+
+        return timed
+
+    return around
 
 
-def _phase(follower: Follower, phase: int, then: int | None = _BACK) -> Wrapper:
-    """After the call, time goes back to the phase before, on to `then`, or, with None, stays with this one."""
+def _during(follower: Follower, phase: int) -> Wrapper:
+    """Time goes to this phase during the call, and then back to the one before."""
 
     def around(function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -221,28 +231,34 @@ def _phase(follower: Follower, phase: int, then: int | None = _BACK) -> Wrapper:
             try:
                 return function(*args, **kwargs)
             finally:
-                if then is not None:
-                    follower.enter(before if then == _BACK else then)
+                follower.enter(before)
 
         return timed
 
     return around
 
 
-def _optimizer_step(follower: Follower, then: int | None) -> Wrapper:
+def _optimizer_step(follower: Follower, automatic: bool) -> Wrapper:
     """The closure is the model's, however often the optimizer calls it."""
-    model = _phase(follower, FORWARD, then=OPTIMIZER)(lambda closure: closure())
 
     def around(step: Callable[..., Any]) -> Callable[..., Any]:
-        step = step if then is None else _phase(follower, FORWARD, then)(step)
-        return lambda optimizer, closure, *args, **kwargs: step(optimizer, partial(model, closure), *args, **kwargs)
+        def timed(optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+            def model() -> Any:
+                follower.enter(FORWARD)
+                loss = closure()
+                follower.enter(OPTIMIZER)
+                return loss
+
+            return step(optimizer, model, *args, **kwargs)
+
+        return timed if automatic else _during(follower, FORWARD)(timed)
 
     return around
 
 
 def _telling(follower: Follower, batches: Iterator[Any]) -> Iterator[Any]:
     def fetch() -> Any:
-        fetched = _phase(follower, DATA_WAIT, then=FORWARD)(next)(batches)
+        fetched = _during(follower, DATA_WAIT)(next)(batches)
         follower.fetched(fetched[0])
         return fetched
 

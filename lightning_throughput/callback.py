@@ -28,7 +28,7 @@ def _harmless(hook: Hook) -> Hook:
         try:
             return hook(self, *args, **kwargs)
         except Exception as error:
-            (self._run.notes if self._run else Notes(self._said)).failed("Measuring", error)
+            self._failed(error)
 
     return cast(Hook, guarded)
 
@@ -97,15 +97,21 @@ class ThroughputMFUCallback(EitherCallback):
         if self._run and self._options.verbose and loop.rank == 0:
             print(start_line(self._run.setup), flush=True)
 
-    @_harmless
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._run:
-            self._run.start_batch(batch)
+    # These two run at every step, and spare themselves the call that `_harmless` adds.
 
-    @_harmless
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        try:
+            if self._run:
+                self._run.start_batch(batch)
+        except Exception as error:
+            self._failed(error)
+
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._run:
-            self._run.end_batch()
+        try:
+            if self._run:
+                self._run.end_batch()
+        except Exception as error:
+            self._failed(error)
 
     @_harmless
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -175,6 +181,9 @@ class ThroughputMFUCallback(EitherCallback):
     def __getstate__(self) -> dict[str, Any]:
         _ = self.summary  # takes over what a spawned run left
         return {**vars(self), "_run": None}
+
+    def _failed(self, error: Exception) -> None:
+        (self._run.notes if self._run else Notes(self._said)).failed("Measuring", error)
 
     def _start(self, loop: Loop, totals: Totals) -> None:
         self._finish(failed=True)  # the Tuner leaves a run open

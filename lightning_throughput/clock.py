@@ -1,7 +1,7 @@
 """Time as the device sees it. Marking never waits; only `wait` does."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from operator import sub
 from typing import Any, Protocol
@@ -10,7 +10,8 @@ import torch
 
 
 class Clock(Protocol):
-    def mark(self) -> Any: ...
+    @property
+    def mark(self) -> Callable[[], Any]: ...
 
     def wait(self, mark: Any) -> None:
         """Block until the device has reached the mark."""
@@ -23,8 +24,8 @@ class Clock(Protocol):
 
 
 class HostClock:
-    def mark(self) -> float:
-        return time.perf_counter()
+    def __init__(self) -> None:
+        self.mark = time.perf_counter
 
     def wait(self, mark: float) -> None:
         pass

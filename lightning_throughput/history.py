@@ -30,14 +30,14 @@ class History:
     def __init__(self, totals: Totals, window: int) -> None:
         self.totals = totals
         self.run: Interval | None = None
-        self.ranks = RankState()
+        self.ranks = [RankState()]
         self.curve: list[dict[str, float]] = []
         self.benchmark: list[dict[str, float]] = []
         self.unlogged: Interval | None = None
         self._window: deque[Interval] = deque(maxlen=window)
         self._rows_logged, self._curve_stride = 0, 1
 
-    def add(self, interval: Interval, ranks: RankState) -> None:
+    def add(self, interval: Interval, ranks: list[RankState]) -> None:
         self.totals = metrics.add_totals(self.totals, interval.everything)
         self.run = self.run + interval if self.run else interval
         self.unlogged = self.unlogged + interval if self.unlogged else interval
@@ -62,8 +62,8 @@ class History:
     def pause_ratio(self) -> float:
         """Seconds of validation and checkpoints for each second of training, so far."""
         assert self.run
-        training = self.run.everything[TRAINING].sum()
-        return float((self.run.total("validation") + self.run.total("checkpoint")) / training) if training else 0.0
+        training = sum(self.run.everything[TRAINING])
+        return (self.run.total("validation") + self.run.total("checkpoint")) / training if training else 0.0
 
     def _extend_curve(self, step: int, row: dict[str, float]) -> None:
         if self._rows_logged % self._curve_stride == 0:

@@ -3,91 +3,97 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
+from operator import add
 from typing import Any
 
-import numpy as np
 import torch
 
+from lightning_throughput.books import Books
 from lightning_throughput.clock import Clock
-from lightning_throughput.record import BACKWARD, COLUMN, FIELDS, OPTIMIZER, OTHER, TRAINING, WARMUP, Ledger
+from lightning_throughput.record import (
+    BACKWARD,
+    FIELDS,
+    LEFT_OUT,
+    OPTIMIZER,
+    OTHER,
+    STEPS,
+    WORK,
+    Ledger,
+    Row,
+    book_as_warmup,
+    sum_rows,
+)
 from lightning_throughput.tally import Entry, Tally
 
 WARMUP_STEPS = 2
 _BACKLOG = 256  # micro-batches that may wait on the device
 
-
-@dataclass(slots=True)
-class _Step:
-    marks: list[Any]
-    phases: list[int]  # what began at each mark
-    left_out: bool
-    entries: list[Entry]
+_Step = tuple[int, list[Any], list[int], list[Entry]]  # its number, its marks, what began at each, its micro-batches
 
 
 class Meter:
-    def __init__(self, clock: Clock, tally: Tally, world_size: int, on_device: bool) -> None:
-        self._clock, self.tally, self._on_device = clock, tally, on_device
+    def __init__(self, clock: Clock, tally: Tally, books: Books, world_size: int, on_device: bool) -> None:
+        self._clock, self._tally, self._books, self._on_device = clock, tally, books, on_device
         self._mark = clock.mark
         self._ledger = Ledger(world_size)
         self.steps = 0  # since the run began
         self._taken = 0
-        self._step = _Step([clock.mark()], [OTHER], left_out=True, entries=[])
+        self._marks, self._phases = [clock.mark()], [OTHER]
+        self._entries: list[Entry] = []
         self._closed: list[_Step] = []
         self._backlog = 0
         self._in_transit: tuple[list[_Step], Any] = ([], None)
 
     def enter(self, phase: int) -> int:
         """From now on, time goes to this phase. Returns the one before."""
-        step = self._step
-        previous = step.phases[-1]
+        previous = self._phases[-1]
         if phase != previous:
-            step.marks.append(self._mark())
-            step.phases.append(phase)
+            self._marks.append(self._mark())
+            self._phases.append(phase)
             if phase == BACKWARD:
-                self.tally.backwards += 1
-        if self.tally.observer:
-            self.tally.observer.set_optimizing(phase == OPTIMIZER)
+                self._tally.backwards += 1
+        if self._tally.observer:
+            self._tally.observer.set_optimizing(phase == OPTIMIZER)
         return previous
 
     def end_batch(self, ends_step: bool) -> None:
-        step = self._step
-        if step.phases[-1] != OTHER:
+        if self._phases[-1] != OTHER:
             self.enter(OTHER)
-        if entry := self.tally.finish(self.steps):
-            step.entries.append(entry)
-            step.left_out |= entry.disturbed
+        if entry := self._tally.finish(self.steps):
+            self._entries.append(entry)
         self._backlog += 1
         if ends_step:  # at its last mark, where the next begins
+            self._closed.append((self.steps, self._marks, self._phases, self._entries))
+            self._marks, self._phases, self._entries = [self._marks[-1]], [OTHER], []
             self.steps += 1
-            self._closed.append(step)
-            self._step = _Step([step.marks[-1]], [OTHER], self.steps < WARMUP_STEPS, [])
             if self._backlog >= _BACKLOG:
                 self._rotate()
 
-    def take(self) -> np.ndarray:
-        """The rows since the last call. Their shape is the same on every rank, whatever has failed."""
+    def take(self) -> list[Row]:
+        """The rows since the last call. There are as many on every rank, whatever has failed."""
         steps, self._taken = self.steps - self._taken, self.steps
         self._settle()
         return self._ledger.take(steps)
 
-    def untaken(self) -> np.ndarray:
+    def untaken(self) -> Row:
         """The sum of what `take` would give, and of the micro-batches of an unfinished step."""
         self._settle()
-        return self._ledger.total() + self.tail()
+        return sum_rows([*self._ledger.rows, self.tail()])
 
-    def tail(self) -> np.ndarray:
+    def tail(self) -> Row:
         """The row of what came after the last step: a part of another, validation, a checkpoint."""
         try:
-            step = self._step
-            step.marks.append(self._clock.mark())
-            step.phases.append(step.phases[-1])
+            self._marks.append(self._mark())
+            self._phases.append(self._phases[-1])
+            step = self.steps, self._marks, self._phases, self._entries
             self._clock.wait(self._download([step]))
-            return np.array(self._row(step, steps=0))
+            row = self._row(step)
+            row[STEPS] = 0.0
+            return row
         except Exception as error:
-            self.tally.notes.failed("Reading the device", error)
-            return np.full(len(FIELDS), math.nan)
+            self._tally.notes.failed("Reading the device", error)
+            return [math.nan] * len(FIELDS)
 
     def _settle(self) -> None:
         self._rotate()
@@ -102,29 +108,33 @@ class Meter:
         try:
             if arrived:
                 self._clock.wait(mark)
-                self._ledger.add(np.array([self._row(step) for step in arrived]))
-                self._clock.release(chain([mark], *[step.marks[:-1] for step in arrived]))
+                self._ledger.add(list(map(self._row, arrived)))
+                self._clock.release(chain([mark], chain.from_iterable(marks[:-1] for _, marks, _, _ in arrived)))
             if closed:
                 self._in_transit = closed, self._download(closed)
         except Exception as error:  # the ledger notices that steps are missing
-            self.tally.notes.failed("Reading the device", error)
+            self._tally.notes.failed("Reading the device", error)
 
     def _download(self, steps: list[_Step]) -> Any:
         """Returns the mark at which the values will be there."""
+        self._tally.read()
         if self._on_device:
-            _copy_to_host([entry.values for step in steps for entry in step.entries])
-        return self._clock.mark()
+            _copy_to_host([entry.values for *_, entries in steps for entry in entries])
+        return self._mark()
 
-    def _row(self, step: _Step, steps: float = 1.0) -> list[float]:
-        row = [0.0] * len(FIELDS)
-        row[COLUMN["steps"]], row[COLUMN["left_out"]] = steps, float(step.left_out)
-        for phase, seconds in zip(step.phases, self._clock.spans(step.marks)):
+    def _row(self, step: _Step) -> Row:
+        number, marks, phases, entries = step
+        row, left_out = [0.0] * len(FIELDS), number < WARMUP_STEPS
+        row[STEPS] = 1.0
+        for phase, seconds in zip(phases, self._clock.spans(marks)):
             row[phase] += seconds
-        if step.left_out:
-            row[WARMUP] += sum(row[TRAINING])
-            row[TRAINING] = [0.0] * len(row[TRAINING])
-        for entry in step.entries:
-            self.tally.book(entry, row)
+        for entry in entries:
+            work = self._books.work(entry)
+            row[WORK] = work if entry is entries[0] else map(add, row[WORK], work)
+            left_out |= entry.disturbed
+        if left_out:
+            row[LEFT_OUT] = 1.0
+            book_as_warmup(row)
         return row
 
 

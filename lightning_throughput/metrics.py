@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from itertools import compress
+from operator import add
 
 import numpy as np
 
@@ -12,83 +14,103 @@ from lightning_throughput.record import (
     DATA_WAIT,
     FIELDS,
     FORWARD,
+    LEFT_OUT,
+    STEPS,
     TRAINING,
-    WARMUP,
     JobRecord,
     RankState,
+    Row,
+    book_as_warmup,
+    is_measured,
+    sum_rows,
 )
 
 Totals = dict[str, int | float | None]  # None: unknown. A count that no batch had is not there at all.
 
 _SHARED = slice(COLUMN[COUNTS[0]], COLUMN[COUNTS[-1]] + 1)
-_SPLIT = ("padding", "recompute", "rank_wait")
+
+
+@dataclass
+class RankSums:
+    """How several ranks differed in the measured steps. The arrays have a value for each."""
+
+    mean_wait: float  # the seconds of forward and backward that went to waiting for another rank
+    waits: np.ndarray
+    fetches: np.ndarray
+    work: np.ndarray
+    ideal: np.ndarray  # the seconds that the work would take at the rank's peak
+
+    def __add__(self, other: "RankSums") -> "RankSums":
+        return RankSums(*map(add, vars(self).values(), vars(other).values()))
 
 
 @dataclass
 class Interval:
     """Sums over some steps. Counts and FLOPs are the whole job's; seconds and steps are means over ranks."""
 
-    everything: np.ndarray  # [FIELDS], of all steps
-    work: np.ndarray  # [FIELDS], of the measured steps in which each field was known
-    seconds: np.ndarray  # [FIELDS], the training time of those same steps
-    split: np.ndarray  # [_SPLIT], the seconds of forward and backward that went to these
-    rank_ideal: np.ndarray  # [ranks], the seconds that each rank's measured work would take at its peak
-    rank_lag: np.ndarray  # [2, ranks], each rank's seconds waiting for the others, and for data
-    rank_work: np.ndarray  # [ranks]
+    everything: Row  # of all steps
+    work: Row  # of the measured steps in which each field was known
+    seconds: Row  # the training time of those same steps
+    ranks: RankSums | None
 
     def __add__(self, other: "Interval") -> "Interval":
-        return Interval(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values())))
+        return Interval(
+            list(map(add, self.everything, other.everything)),
+            list(map(add, self.work, other.work)),
+            list(map(add, self.seconds, other.seconds)),
+            self.ranks and other.ranks and self.ranks + other.ranks,
+        )
 
     @property
     def measured_steps(self) -> int:
-        return round(self.work[COLUMN["steps"]])
+        return round(self.work[STEPS])
 
     def total(self, name: str) -> float:
-        return float(self.everything[COLUMN[name]])
+        return self.everything[COLUMN[name]]
 
-    def seconds_of(self, name: str) -> float:
-        """The share of wall time of a breakdown key, in seconds."""
-        if name == "compute":
-            return max(self.total("forward") + self.total("backward") - float(self.split.sum()), 0.0)
-        return float(self.split[_SPLIT.index(name)]) if name in _SPLIT else self.total(name)
+    def per_second(self) -> dict[str, float]:
+        return {name: work / seconds for name, work, seconds in zip(FIELDS, self.work, self.seconds) if seconds > 0}
 
 
-def job_counts(rows: np.ndarray, world_size: int, sharing: int) -> np.ndarray:
-    """From sums over ranks. `sharing` ranks get the same batch, and it counts once."""
-    rows = rows.copy()
-    rows[..., _SHARED] /= sharing
-    rows[..., COLUMN["steps"]] /= world_size
-    rows[..., DATA_WAIT:] /= world_size
-    return rows
+def job_counts(row: Row, world_size: int, sharing: int) -> Row:
+    """From a sum over ranks. `sharing` ranks get the same batch, and it counts once."""
+    row = row.copy()
+    row[STEPS] /= world_size
+    row[_SHARED] = [count / sharing for count in row[_SHARED]]
+    row[DATA_WAIT:] = [seconds / world_size for seconds in row[DATA_WAIT:]]
+    return row
 
 
 def reduce_record(record: JobRecord, sharing: int) -> Interval:
-    world_size = len(record.fetch)
-    rows = job_counts(record.rows, world_size, sharing)
-    steps, left_out = rows[:, COLUMN["steps"]], rows[:, COLUMN["left_out"]] != 0
-    measured = ~left_out & (steps > 0)
-    waited_for_warmup = left_out & (steps <= 1)
-    rows[waited_for_warmup, WARMUP] += rows[waited_for_warmup, TRAINING].sum(1)
-    rows[waited_for_warmup, TRAINING] = 0
+    world_size = len(record.ranks)
+    measured = list(map(is_measured, record.rows))
+    kept = list(compress(record.rows, measured))
+    others = [_unmeasured(row, world_size) for row, is_kept in zip(record.rows, measured) if not is_kept]
+    work = sum_rows(kept)
+    everything = sum_rows([work, *others])
+    seconds = [sum(work[TRAINING]) / world_size] * len(FIELDS)
+    for column in compress(range(len(FIELDS)), map(math.isnan, work)):
+        known = [row for row in kept if not math.isnan(row[column])]
+        work[column] = sum(row[column] for row in known)
+        seconds[column] = sum(sum(row[TRAINING]) for row in known) / world_size
+    ranks = None if record.lanes is None else _compare(record.lanes[..., measured], kept, record.ranks)
+    return Interval(job_counts(everything, world_size, sharing), job_counts(work, world_size, sharing), seconds, ranks)
 
-    kept = rows[measured]
-    known = ~np.isnan(kept)
-    fetch, lead, work = (lane[:, measured] for lane in (record.fetch, record.lead, record.work))
-    waits = _waits(fetch, lead, work, kept[:, BACKWARD]) if world_size > 1 else np.zeros_like(fetch)
-    passes = kept[:, FORWARD] + kept[:, BACKWARD]
-    waiting = np.minimum(waits.mean(0), passes)
-    everything = rows.sum(0)
-    everything[DATA_WAIT:] = np.nansum(rows[:, DATA_WAIT:], 0)
-    priced_work = work[:, known[:, COLUMN["flops"]]].sum(1)
-    return Interval(
-        everything=everything,
-        work=np.where(known, kept, 0).sum(0),
-        seconds=kept[:, TRAINING].sum(1) @ known,
-        split=np.append(_wasted_shares(kept) @ (passes - waiting), waiting.sum()),
-        rank_ideal=priced_work / record.ranks.peak,
-        rank_lag=np.stack([waits.sum(1), fetch.sum(1)]),
-        rank_work=priced_work,
-    )
+
+def _unmeasured(row: Row, world_size: int) -> Row:
+    row = row[:DATA_WAIT] + [0.0 if math.isnan(seconds) else seconds for seconds in row[DATA_WAIT:]]
+    if row[LEFT_OUT] and row[STEPS] <= world_size:  # one step, in which the others waited for a rank's warm-up
+        book_as_warmup(row)
+    return row
+
+
+def _compare(lanes: np.ndarray, rows: list[Row], ranks: list[RankState]) -> RankSums:
+    fetch, lead, work = lanes
+    forward, backward = (np.array([row[phase] / len(ranks) for row in rows]) for phase in (FORWARD, BACKWARD))
+    waits = _waits(fetch, lead, work, backward)
+    priced = work.sum(1, where=[not math.isnan(row[COLUMN["flops"]]) for row in rows] or False)
+    mean_wait = float(np.minimum(waits.mean(0), forward + backward).sum())
+    return RankSums(mean_wait, waits.sum(1), fetch.sum(1), priced, priced / [rank.peak for rank in ranks])
 
 
 def _waits(fetch: np.ndarray, lead: np.ndarray, work: np.ndarray, mean_backward: np.ndarray) -> np.ndarray:
@@ -104,20 +126,9 @@ def _waits(fetch: np.ndarray, lead: np.ndarray, work: np.ndarray, mean_backward:
     return np.maximum(finish.max(0) - finish, fetch.max(0) - fetch)
 
 
-def _wasted_shares(rows: np.ndarray) -> np.ndarray:
-    """The shares of each step's forward and backward that went to padding, and to recomputation."""
-    flops, recompute, padding = (rows[:, COLUMN[name]] for name in ("flops", "recompute_flops", "padding_flops"))
-    tokens, padded = rows[:, COLUMN["tokens"]], rows[:, COLUMN["padding_tokens"]]
-    with np.errstate(invalid="ignore", divide="ignore"):
-        executed = flops + np.where(recompute > 0, recompute, 0)
-        padding = np.where(np.isnan(padding / executed), padded / (tokens + padded), padding / executed)
-        shares = np.stack([padding, recompute / executed])
-    return np.where(shares > 0, shares, 0)
-
-
-def add_totals(totals: Totals, sums: np.ndarray) -> Totals:
+def add_totals(totals: Totals, sums: Row) -> Totals:
     """`sums` is one row of `job_counts`."""
-    new = dict(zip(FIELDS, sums.tolist()))
+    new = dict(zip(FIELDS, sums))
     added = {"batches": new["steps"], **{name: new[name] for name in COUNTS if new[f"has_{name}"]}}
     if new["flops"] or "flops" in totals:
         added["flops"] = new["flops"]
@@ -130,14 +141,12 @@ def add_totals(totals: Totals, sums: np.ndarray) -> Totals:
 
 def rates(interval: Interval) -> dict[str, float]:
     """Work over the time of the same steps. A figure that is unknown, or does not apply, is left out."""
-    ranks = len(interval.rank_ideal)
-    work, seconds = (dict(zip(FIELDS, array.tolist())) for array in (interval.work, interval.seconds))
-    rate = {name: work[name] / seconds[name] for name in FIELDS if seconds[name] > 0}
+    rate, ranks = interval.per_second(), len(interval.ranks.work) if interval.ranks else 1
     if "steps" not in rate:
         return {}
     metrics = {"throughput/batches_per_sec": rate["steps"]}
     for name in ("samples", "tokens", "loss_tokens", "frames", "flops"):
-        if name in rate and work.get(f"has_{name}", work[name]):
+        if name in rate and rate.get(f"has_{name}", rate[name]):
             metrics[f"throughput/{name}_per_sec"] = rate[name]
             if name in ("samples", "tokens", "flops"):
                 metrics[f"throughput/device/{name}_per_sec"] = rate[name] / ranks
@@ -145,9 +154,10 @@ def rates(interval: Interval) -> dict[str, float]:
         for name in ("mfu", "mfu_palm", "hfu", "useful_mfu"):
             if name in rate:
                 metrics[f"throughput/device/{name}"] = rate[name] / ranks
-        if ranks > 1:
-            metrics["throughput/device/mfu_min"] = float(interval.rank_ideal.min()) / seconds["mfu"]
-            metrics["throughput/device/mfu_max"] = float(interval.rank_ideal.max()) / seconds["mfu"]
+        if interval.ranks:
+            each = interval.ranks.ideal / interval.seconds[COLUMN["mfu"]]
+            metrics["throughput/device/mfu_min"] = float(each.min())
+            metrics["throughput/device/mfu_max"] = float(each.max())
     metrics["time/step_sec"] = 1 / rate["steps"]
     metrics["time/data_wait_fraction"] = rate["data_wait"]
     return metrics
@@ -163,13 +173,14 @@ def batch_sizes(interval: Interval) -> dict[str, float]:
     return _known(metrics)
 
 
-def gpu_figures(ranks: RankState, tokens_per_sec: float | None) -> dict[str, float]:
-    watts = float(np.sum(ranks.watts))
+def gpu_figures(ranks: list[RankState], tokens_per_sec: float | None) -> dict[str, float]:
+    _, memory, power, joules, _ = zip(*ranks)
+    watts = sum(power)
     return _known({
-        "gpu/peak_memory_gib": float(np.max(ranks.memory_bytes)) / 2**30,
+        "gpu/peak_memory_gib": math.nan if math.isnan(sum(memory)) else max(memory) / 2**30,
         "gpu/power_watts": watts,
         "gpu/tokens_per_joule": tokens_per_sec / watts if tokens_per_sec and watts else math.nan,
-        "gpu/energy_kwh": float(np.sum(ranks.joules)) / 3.6e6,
+        "gpu/energy_kwh": sum(joules) / 3.6e6,
     })  # fmt: skip
 
 

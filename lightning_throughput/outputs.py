@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_throughput.adapter import Loop, log_row
@@ -64,8 +65,9 @@ def _progress(row: dict[str, float]) -> dict[str, str]:
 
 
 def _as_tensors(row: dict[str, float]) -> dict[str, torch.Tensor]:
+    """Totals stay integers. This is the fastest way to many scalar tensors."""
     tensors: dict[str, torch.Tensor] = {}
-    for is_integer, dtype in ((True, torch.int64), (False, torch.float64)):
+    for is_integer in (True, False):
         values = {key: value for key, value in row.items() if isinstance(value, int) == is_integer}
-        tensors.update(zip(values, torch.tensor(list(values.values()), dtype=dtype, device="cpu").unbind()))
+        tensors.update(zip(values, torch.from_numpy(np.array(list(values.values()))).unbind()))
     return tensors

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_throughput import torch_internals as internals
+from lightning_throughput.record import JobRecord, RankState, Row, pack, unpack
 
 PATIENCE = timedelta(seconds=30)
 _HOST_BYTES = 64
@@ -30,9 +31,12 @@ class Ranks:
             self._device = torch.device("cpu") if dist.get_backend() == "gloo" else device
             self._store: Any = dist.PrefixStore("lightning_throughput", internals.default_store())
 
-    def sum(self, payload: np.ndarray) -> np.ndarray:
+    def combine(self, rows: list[Row], state: RankState) -> JobRecord:
         if self.world_size == 1:
-            return payload
+            return JobRecord(rows, [state])
+        return unpack(self._sum(pack(rows, state, self.rank, self.world_size)), len(rows), self.world_size)
+
+    def _sum(self, payload: np.ndarray) -> np.ndarray:
         if self._hosts is not None:
             return self._all_reduce(payload)
         # Host names ride along the first time. When they are needed, rank 0 may have left and taken the store with it.
@@ -47,13 +51,13 @@ class Ranks:
         dist.all_reduce(tensor)
         return tensor.cpu().numpy()
 
-    def meet(self, occasion: str, values: np.ndarray) -> np.ndarray | None:
+    def meet(self, occasion: str, values: list[float]) -> list[float] | None:
         """The sum of a few values, or None on every rank if one of them does not come in time."""
         if self.world_size == 1:
             return values
         self._meetings[occasion] += 1
         store, key = self._store, f"{occasion}/{self._meetings[occasion]}/"
-        store.append(key + "values", json.dumps(values.tolist()) + "\n")
+        store.append(key + "values", json.dumps(values) + "\n")
         if store.add(key + "came", 1) == self.world_size:
             total = np.sum([json.loads(line) for line in store.get(key + "values").splitlines()], axis=0)
             store.compare_set(key + "verdict", "", json.dumps(total.tolist()))
@@ -63,7 +67,7 @@ class Ranks:
         if store.add(key + "left", 1) == self.world_size:
             for name in ("values", "came", "verdict", "left"):
                 store.delete_key(key + name)
-        return None if verdict is None else np.array(verdict)
+        return verdict
 
     def claim(self, topic: str) -> bool:
         with suppress(RuntimeError):

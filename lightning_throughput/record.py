@@ -1,9 +1,12 @@
 """What a rank records, a row a step, and how the records of all ranks become one with a single sum.
 
-NaN means unknown, and stays so through every sum.
+NaN means unknown, and stays so through every sum. Rows are plain lists: between two training steps the caches are
+cold, and each NumPy call then costs as much as adding a thousand numbers.
 """
 
 import math
+from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +24,12 @@ FIELDS = (
     *PAUSES,
 )
 COLUMN = {name: index for index, name in enumerate(FIELDS)}
+STEPS, LEFT_OUT = COLUMN["steps"], COLUMN["left_out"]
 DATA_WAIT, FORWARD, BACKWARD, OPTIMIZER, OTHER, WARMUP, VALIDATION, CHECKPOINT = range(len(FIELDS) - 8, len(FIELDS))
+WORK = slice(COLUMN[COUNTS[0]], DATA_WAIT)
 TRAINING = slice(DATA_WAIT, WARMUP)
 
-_LANES = 3  # each rank's own fetch time, time before backward, and FLOPs
+Row = list[float]
 
 
 class RankState(NamedTuple):
@@ -36,11 +41,20 @@ class RankState(NamedTuple):
 
 
 class JobRecord(NamedTuple):
-    rows: np.ndarray  # [steps, FIELDS], summed over ranks
-    fetch: np.ndarray  # [ranks, steps], like the next two
-    lead: np.ndarray
-    work: np.ndarray  # FLOPs, those in FP8 weighted by their higher peak
-    ranks: RankState  # of arrays, [ranks]
+    rows: list[Row]  # summed over ranks
+    ranks: list[RankState]
+    # [3, ranks, steps], if there are several ranks: each one's fetch time, its time before backward, and its FLOPs,
+    # those in FP8 weighted by their higher peak.
+    lanes: np.ndarray | None = None
+
+
+def sum_rows(rows: Sequence[Row]) -> Row:
+    return list(map(sum, zip(*rows))) or [0.0] * len(FIELDS)
+
+
+def book_as_warmup(row: Row) -> None:
+    row[WARMUP] += sum(row[TRAINING])
+    row[TRAINING] = [0.0] * len(TRAINING_PHASES)
 
 
 class Ledger:
@@ -51,60 +65,65 @@ class Ledger:
         self._clear()
 
     def _clear(self) -> None:
-        self._rows = np.zeros((self._limit, len(FIELDS)))
+        self.rows: list[Row] = []
         self._steps, self._stride = 0, 1
 
-    def add(self, rows: np.ndarray) -> None:
-        steps = self._steps + np.arange(len(rows))
+    def add(self, rows: list[Row]) -> None:
+        for step, row in enumerate(rows, self._steps):
+            self.rows.append(sum_rows([self.rows.pop(), row]) if step % self._stride else row)
+            if len(self.rows) > self._limit:
+                self.rows = [sum_rows(self.rows[start : start + 2]) for start in range(0, len(self.rows), 2)]
+                self._stride *= 2
         self._steps += len(rows)
-        while self._steps > self._limit * self._stride:
-            self._rows = np.concatenate([self._rows[0::2] + self._rows[1::2], np.zeros_like(self._rows[0::2])])
-            self._stride *= 2
-        if self._stride == 1:
-            self._rows[steps] = rows
-        else:
-            np.add.at(self._rows, steps // self._stride, rows)
 
-    def total(self) -> np.ndarray:
-        return self._rows.sum(0)
-
-    def take(self, steps: int) -> np.ndarray:
-        """The shape depends on `steps` alone, which all ranks share. If steps went missing, all is unknown."""
-        stride = 1
-        while steps > self._limit * stride:
-            stride *= 2
-        rows = self._rows[: -(-steps // stride)]
+    def take(self, steps: int) -> list[Row]:
+        """How many rows depends on `steps` alone, which all ranks share. If steps went missing, all is unknown."""
+        rows, stride = self.rows, 1
         if steps != self._steps:
-            rows[:] = math.nan
+            while steps > self._limit * stride:
+                stride *= 2
+            rows = [[math.nan] * len(FIELDS) for _ in range(0, steps, stride)]
         self._clear()
         return rows
 
 
-def one_second_and_the_rest(rows: np.ndarray) -> np.ndarray:
+def one_second_and_the_rest(rows: list[Row]) -> list[Row]:
     """For evaluation, where ranks do not keep step: a mean second of this rank's measured work, so that the job's rate
     is the sum of the ranks' own, and a row that is left out of the rates but makes the totals whole.
     """
-    measured = rows[(rows[:, COLUMN["left_out"]] == 0) & (rows[:, COLUMN["steps"]] > 0)].sum(0)
-    seconds = measured[TRAINING].sum()
-    second = measured / seconds if seconds else measured
-    rest = rows.sum(0) - second
-    second[COLUMN["left_out"]], rest[COLUMN["left_out"]] = not seconds, True
-    return np.stack([second, rest])
+    measured = sum_rows([row for row in rows if is_measured(row)])
+    seconds = sum(measured[TRAINING])
+    second = [value / (seconds or 1) for value in measured]
+    rest = [total - value for total, value in zip(sum_rows(rows), second)]
+    second[LEFT_OUT], rest[LEFT_OUT] = not seconds, True
+    return [second, rest]
 
 
-def pack(rows: np.ndarray, state: RankState, rank: int, world_size: int) -> np.ndarray:
+def is_measured(row: Row) -> bool:
+    return row[LEFT_OUT] == 0 and row[STEPS] > 0
+
+
+def pack(rows: list[Row], state: RankState, rank: int, world_size: int) -> np.ndarray:
     """Each rank writes what is its own into its own slot and leaves zeros elsewhere, so one sum carries both."""
-    slot = _LANES * len(rows) + len(state)
-    payload = np.zeros(rows.size + world_size * slot)
-    payload[: rows.size] = rows.ravel()
-    work = rows[:, COLUMN["flops"]] if math.isnan(state.peak) else rows[:, COLUMN["mfu"]] * state.peak
-    lead = rows[:, OTHER] + rows[:, DATA_WAIT] + rows[:, FORWARD]
-    payload[rows.size + rank * slot :][:slot] = np.concatenate([rows[:, DATA_WAIT], lead, work, state])
+    column, scale = (COLUMN["flops"], 1.0) if math.isnan(state.peak) else (COLUMN["mfu"], state.peak)
+    own = [
+        *state,
+        *[row[DATA_WAIT] for row in rows],
+        *[row[OTHER] + row[DATA_WAIT] + row[FORWARD] for row in rows],
+        *[row[column] * scale for row in rows],
+    ]
+    shared = len(rows) * len(FIELDS)
+    payload = np.zeros(shared + world_size * len(own))
+    payload[:shared] = list(chain.from_iterable(rows))
+    payload[shared + rank * len(own) :][: len(own)] = own
     return payload
 
 
 def unpack(payload: np.ndarray, steps: int, world_size: int) -> JobRecord:
-    rows = payload[: steps * len(FIELDS)].reshape(steps, len(FIELDS))
-    slots = payload[rows.size :].reshape(world_size, -1)
-    fetch, lead, work = (slots[:, lane * steps : (lane + 1) * steps] for lane in range(_LANES))
-    return JobRecord(rows, fetch, lead, work, RankState(*slots[:, _LANES * steps :].T))
+    shared, state = steps * len(FIELDS), len(RankState._fields)
+    slots = payload[shared:].reshape(world_size, -1)
+    return JobRecord(
+        payload[:shared].reshape(steps, len(FIELDS)).tolist(),
+        list(map(RankState._make, slots[:, :state].tolist())),
+        slots[:, state:].reshape(world_size, 3, steps).swapaxes(0, 1),
+    )

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from lightning_throughput import metrics, record
 from lightning_throughput import torch_internals as internals
 from lightning_throughput.adapter import Loop
 from lightning_throughput.batches.counts import Counter
+from lightning_throughput.books import Books
 from lightning_throughput.clock import clock_for
 from lightning_throughput.flops.estimator import Estimator
 from lightning_throughput.hardware.device import Device, find_device
@@ -24,7 +24,7 @@ from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
 from lightning_throughput.outputs import Outputs
 from lightning_throughput.ranks import Ranks
-from lightning_throughput.record import CHECKPOINT, DATA_WAIT, FORWARD, OTHER, WARMUP, RankState
+from lightning_throughput.record import CHECKPOINT, DATA_WAIT, FORWARD, OTHER, WARMUP, RankState, Row
 from lightning_throughput.summary.account import summarize
 from lightning_throughput.summary.data import RunSummary, Setup
 from lightning_throughput.tally import Tally
@@ -60,8 +60,9 @@ class Run:
         if options.pad_token_id is not None or options.flops_per_token:
             hints = replace(hints, reads_text=True)
         counter = Counter(hints, options.pad_token_id)
-        self._tally = Tally(options, counter, estimator, self._device.peak, loop.sharing, notes)
-        self._meter = Meter(clock_for(loop.device), self._tally, loop.world_size, loop.device.type != "cpu")
+        self._tally = Tally(options, counter, estimator, notes)
+        books = Books(self._tally, options, self._device.peak, loop.sharing, notes)
+        self._meter = Meter(clock_for(loop.device), self._tally, books, loop.world_size, loop.device.type != "cpu")
         self.enter = self._meter.enter
         loop.instrument(self, self._stack, notes)
 
@@ -135,7 +136,7 @@ class Run:
         self._stack.close()
         self._tally.abandon()
         if self.loop.world_size == 1 or not failed:
-            rows = np.vstack([self._meter.take(), self._meter.tail()])
+            rows = [*self._meter.take(), self._meter.tail()]
             if self._all_ranks_finished():
                 self._exchange(rows if self.loop.stage == "fit" else record.one_second_and_the_rest(rows))
         history, unlogged = self.history, self.history.unlogged
@@ -158,7 +159,7 @@ class Run:
 
     def _all_ranks_finished(self) -> bool:
         steps = self._meter.steps if self.loop.stage == "fit" else 0
-        sums = self._ranks.meet("end", np.array([steps, steps**2]))
+        sums = self._ranks.meet("end", [steps, steps**2])
         together = sums is not None and int(sums[0]) ** 2 == self.loop.world_size * int(sums[1])  # only if all agree
         if not together:
             self.notes.say("The last steps are not counted", "the ranks did not all finish at the same step")
@@ -174,12 +175,9 @@ class Run:
             self.history.totals, metrics.job_counts(sums, self.loop.world_size, self.loop.sharing)
         )
 
-    def _exchange(self, rows: np.ndarray) -> Interval:
-        loop = self.loop
-        state = self._try("Reading the device", self._rank_state) or RankState()
-        payload = self._ranks.sum(record.pack(rows, state, loop.rank, loop.world_size))
-        job = record.unpack(payload, len(rows), loop.world_size)
-        interval = metrics.reduce_record(job, loop.sharing)
+    def _exchange(self, rows: list[Row]) -> Interval:
+        job = self._ranks.combine(rows, self._try("Reading the device", self._rank_state) or RankState())
+        interval = metrics.reduce_record(job, self.loop.sharing)
         self.history.add(interval, job.ranks)
         return interval
 

@@ -235,7 +235,7 @@ def test_bad_flops_cost_only_the_flops(flops):
     [
         "batches.counts.find_layout",
         "batches.reading.Grid.read",
-        "tally.add_up",
+        "books.add_up",
         "flops.estimator.RowCosts",
         "flops.lineage.Lineage.follow",
         "flops.cost_model.fit_polynomial",

@@ -10,7 +10,7 @@ import torch
 
 from lightning_throughput.batches.entries import Signature, take_apart
 from lightning_throughput.batches.layout import Layout, find_layout
-from lightning_throughput.batches.reading import Grid
+from lightning_throughput.batches.reading import Grid, Values, numpy_copies
 from lightning_throughput.batches.text import Hints
 
 Count = int | float | torch.Tensor
@@ -35,12 +35,20 @@ class Batch:
     """Holds the tensors themselves, so that a step may pop or overwrite the entries of its container."""
 
     layout: Layout
-    values: list[Any]
+    values: Values
     pad_token_id: int | None
 
     @property
     def grids(self) -> list[Grid]:
         return [Grid(text, self.values, self.pad_token_id) for text in self.layout.texts]
+
+    def set_aside(self) -> bool:
+        """Keep only copies of what `read` needs, so that it can wait. False if NumPy cannot take them."""
+        try:
+            self.values = numpy_copies(self.values, self.layout.inputs)
+        except Exception:  # as for a tensor on a device
+            return False
+        return True
 
     def read(self, ignore_index: int, readings: list[Sequence[Any]]) -> None:
         """Appends a `Reading` for each grid, then the last graph of each node index."""
@@ -65,7 +73,14 @@ class Counter:
             path, shape, _ = signature[0]
             if len(path) == 2 and len(shape) == 3 and shape[0] not in (1, 3, 4) and shape[2] != 3:
                 self._hints = replace(self._hints, stacked=True)
-        return find_layout(signature, self._hints)
+        layout = find_layout(signature, self._hints)
+        layout.inputs = [*layout.graph_indices]
+        for text in layout.texts:
+            ids = text.ids if text.may_copy_ids or self._pad_token_id is not None else None
+            needed = ids, text.mask, text.labels, text.loss_mask, text.documents
+            layout.inputs += [position for position in needed if position is not None]
+        layout.input_size = 1 + sum(math.prod(signature[position][1]) for position in layout.inputs)
+        return layout
 
 
 def add_up(layout: Layout, readings: Iterator[Any]) -> tuple[Sequence[Any], Lengths]:

@@ -27,6 +27,8 @@ class Layout:
     doubts: set[str] = field(default_factory=set)  # the counts that cannot be known
     entries: list[Entry] = field(default_factory=list)
     names_documents: bool = False
+    inputs: list[int] = field(default_factory=list)  # the positions of the values that counting reads
+    input_size: int = 0
 
 
 def find_layout(signature: Signature, hints: Hints) -> Layout:

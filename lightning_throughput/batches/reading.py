@@ -8,6 +8,7 @@ import torch
 from lightning_throughput.batches.text import Text
 
 Array = Any  # a NumPy array or a device tensor: the code below uses only what the two share
+Values = Any  # of a batch, by position
 
 # Each is None where it does not apply, and a tensor on a device until it is downloaded:
 #   the sum of each row's mask; its non-zero entries and the largest of each row, for a mask that may number documents;
@@ -20,7 +21,7 @@ class Grid:
 
     __slots__ = ("_pad_token_id", "_values", "text")
 
-    def __init__(self, text: Text, values: list[Any], pad_token_id: int | None) -> None:
+    def __init__(self, text: Text, values: Values, pad_token_id: int | None) -> None:
         self.text, self._values, self._pad_token_id = text, values, pad_token_id
 
     def read(self, ignore_index: int) -> Reading:
@@ -121,6 +122,10 @@ class Grid:
 def on_host(array: Array | None) -> np.ndarray | None:
     """This waits for the device, so it is for observed steps only."""
     return array.cpu().numpy() if isinstance(array, torch.Tensor) else array
+
+
+def numpy_copies(values: Values, positions: list[int]) -> Values:
+    return {position: _array(values[position]).copy() for position in positions}
 
 
 def _array(value: Any) -> Array:

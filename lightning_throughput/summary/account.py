@@ -1,5 +1,6 @@
 """Shares out a run's wall time, and finds what is worth changing."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 
 from lightning_throughput import metrics
 from lightning_throughput.history import History
-from lightning_throughput.metrics import Interval
+from lightning_throughput.metrics import Interval, RankSums
+from lightning_throughput.record import BACKWARD, COLUMN, FORWARD
 from lightning_throughput.summary.data import BREAKDOWN, Finding, RunSummary, Setup
 from lightning_throughput.summary.text import duration
 
@@ -21,7 +23,7 @@ def summarize(history: History, setup: Setup, float32_share: float, host_of: Cal
     """`float32_share` is the part of the FLOPs that ran in float32 on a device that has faster formats."""
     run = history.run
     assert run
-    seconds = {key: run.seconds_of(key) for key in BREAKDOWN}
+    seconds = _seconds(run)
     wall = sum(seconds.values())
     rates = history.figures(run) | metrics.batch_sizes(run)
     for key in ("gpu/power_watts", "gpu/tokens_per_joule"):  # these are the last interval's
@@ -30,13 +32,13 @@ def summarize(history: History, setup: Setup, float32_share: float, host_of: Cal
         rates["gpu/power_watts"] = watts
         if "throughput/tokens_per_sec" in rates:
             rates["gpu/tokens_per_joule"] = rates["throughput/tokens_per_sec"] / watts
-    slowest = int(run.rank_lag[0].argmin()) if setup.devices > 1 and run.measured_steps else None
+    slowest = int(run.ranks.waits.argmin()) if run.ranks and run.measured_steps else None
 
     findings = []
     if run.measured_steps:
         suspects = [*_by_time(run, seconds, rates), *_by_hardware(history, seconds, float32_share, host_of)]
-        if slowest is not None:
-            suspects.append(_straggler(run, seconds["rank_wait"], slowest, host_of(slowest)))
+        if run.ranks and slowest is not None:
+            suspects.append(_straggler(run.ranks, run.measured_steps, slowest, host_of(slowest)))
         steady = wall - seconds["warmup"]
         for cause, spent, saved, evidence, change in suspects:
             gain = saved / max(steady - saved, steady / 1000) if steady else 0.0
@@ -56,6 +58,24 @@ def summarize(history: History, setup: Setup, float32_share: float, host_of: Cal
         curve=history.curve,
         benchmark=history.benchmark,
     )
+
+
+def _seconds(run: Interval) -> dict[str, float]:
+    """Of each breakdown key. Forward and backward are shared out by their FLOPs or, without those, by positions."""
+    rate, waited = defaultdict(float, run.per_second()), run.ranks.mean_wait if run.ranks else 0.0
+    executed = rate["flops"] + rate["recompute_flops"]
+    if executed and run.seconds[COLUMN["padding_flops"]] >= run.seconds[COLUMN["flops"]]:
+        padding = rate["padding_flops"] / executed
+    else:
+        padding = rate["padding_tokens"] / (rate["tokens"] + rate["padding_tokens"] or 1)
+    busy = run.work[FORWARD] + run.work[BACKWARD] - waited
+    split = {
+        "rank_wait": waited,
+        "padding": busy * padding,
+        "recompute": busy * rate["recompute_flops"] / (executed or 1),
+    }
+    split["compute"] = max(run.total("forward") + run.total("backward") - sum(split.values()), 0.0)
+    return {key: split[key] if key in split else run.total(key) for key in BREAKDOWN}
 
 
 def _by_time(run: Interval, seconds: dict[str, float], rates: dict[str, float]) -> Iterator[_Suspect]:
@@ -95,9 +115,9 @@ def _by_time(run: Interval, seconds: dict[str, float], rates: dict[str, float]) 
         yield cause, seconds[cause], seconds[cause], evidence, change
 
 
-def _straggler(run: Interval, waited: float, rank: int, host: str) -> _Suspect:
-    waits, fetches = run.rank_lag
-    steps, others = run.measured_steps, np.arange(len(waits)) != rank
+def _straggler(ranks: RankSums, steps: int, rank: int, host: str) -> _Suspect:
+    waited, waits, fetches = ranks.mean_wait, ranks.waits, ranks.fetches
+    others = np.arange(len(waits)) != rank
     lag = float(waits[others].mean() - waits[rank])
     who = f"Rank {rank} on {host}"
     balance = "Give ranks batches of similar cost, as LengthAwareSampler does."
@@ -105,7 +125,7 @@ def _straggler(run: Interval, waited: float, rank: int, host: str) -> _Suspect:
         evidence = f"Ranks waited {duration(waited / steps)} a step for each other, by turns. {who} was last most."
         return "rank_wait", waited, waited, evidence, balance
     evidence = f"{who} kept the others waiting {duration(lag / steps)} a step"
-    load = run.rank_work[rank] / run.rank_work[others].mean() if run.rank_work[others].any() else 1.0
+    load = ranks.work[rank] / ranks.work[others].mean() if ranks.work[others].any() else 1.0
     if fetches[rank] - fetches[others].mean() > lag / 2:
         evidence, change = (
             f"{evidence}, mostly for its data.",
@@ -129,7 +149,9 @@ def _by_hardware(
         # On data-centre cards BF16 is rated at twice TF32, and at up to sixteen times plain float32.
         name, speedup = ("float32", 16) if _tf32_is_off() else ("TF32", 2)
         saved = passes * float32_share * (1 - 1 / speedup)
-        if history.run and (at_peak := float(history.run.rank_ideal.mean())) > 0:  # no run beats the peak
+        if (
+            history.run and (at_peak := history.run.work[COLUMN["mfu"]] / len(history.ranks)) > 0
+        ):  # no run beats the peak
             saved = min(saved, passes - at_peak)
         evidence = f"{float32_share:.0%} of the FLOPs ran in {name}, on a GPU whose tensor cores are faster in 16 bits."
         yield (
@@ -139,7 +161,7 @@ def _by_hardware(
             evidence,
             'Use Trainer(precision="bf16-mixed"), or "16-mixed" before Ampere.',
         )
-    losses = np.nan_to_num(history.ranks.throttle_loss)
+    losses = np.nan_to_num([rank.throttle_loss for rank in history.ranks])
     if (loss := float(losses.max())) > 0:
         rank = int(losses.argmax())
         evidence = f"Thermal or hardware throttling took {loss:.0%} of the clock of rank {rank} on {host_of(rank)}."

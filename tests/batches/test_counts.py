@@ -1,4 +1,5 @@
 import random
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -233,6 +234,33 @@ def test_a_step_may_pop_overwrite_and_mask_in_place():
         batch["attention_mask"] = None
 
     assert counts([padded([8, 5])], Module(step=step))[0] == (2, 13, 3, 7, None)
+
+
+@pytest.mark.parametrize("width", [8, 40_000])
+def test_a_loader_may_refill_one_buffer(width):
+    batch, lengths = padded([width]), iter([8, 3, 5, 2])
+
+    def refill():
+        for key, value in padded([next(lengths)], width).items():
+            batch[key].numpy()[:] = value.numpy()
+
+    run = fit(Module(), Batches([batch] * 4, refill), {"log_every_n_steps": 50})
+    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18, 14)
+
+
+def test_no_batch_is_kept_until_the_log_step():
+    held, alive = [], []
+
+    class Fresh(Batches):
+        def __iter__(self):
+            return ({**padded([8, 5]), "pixel_values": floats(2, 3, 8, 8)} for _ in self.batches)
+
+    def step(net, batch):
+        alive.append(sum(tensor() is not None for tensor in held))
+        held.extend(map(weakref.ref, batch.values()))
+
+    fit(Module(step=step), Fresh(range(6)), {"log_every_n_steps": 50})
+    assert alive == [0] * 6
 
 
 def test_a_step_that_fetches_for_itself():

@@ -90,8 +90,9 @@ def memory():
 
 
 def ranks():
-    rows = np.random.default_rng(0).uniform(1, 2, (50, len(record.FIELDS)))
-    rows[:, record.COLUMN["left_out"]] = 0
+    table = np.random.default_rng(0).uniform(1, 2, (50, len(record.FIELDS)))
+    table[:, record.LEFT_OUT] = 0
+    rows = table.tolist()
     for count in (8, 4096):
         summed = sum(record.pack(rows, record.RankState(1e15), rank, count) for rank in range(count))
 

@@ -24,7 +24,7 @@ import transformers as T
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_throughput import ThroughputMFUCallback, adapter
+from lightning_throughput import ThroughputMFUCallback, adapter, patches
 from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
@@ -89,29 +89,40 @@ class Trained(L.LightningModule):
         if index in (WARM_UP + 5, WARM_UP + 5 + BLOCK):  # just after our second look
             if GPU:
                 torch.cuda.synchronize()
-            self.marks.append((time.perf_counter(), Stopwatch.seconds))
+            self.marks.append((time.perf_counter(), STOPWATCH.seconds))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
 
 
 class Stopwatch:
-    """Adds up the time inside a monitor's code: its hooks and, for ours, what its wrappers call as well."""
+    """Adds up the time inside a monitor's code: its hooks and, for ours, its wrappers less what they wrap."""
 
-    seconds, depth = 0.0, 0
+    def __init__(self):
+        self.seconds = 0.0
 
-    @classmethod
-    def counting(cls, function, counts=True):
+    def counting(self, function, sign=1):
         def timed(*args, **kwargs):
-            outer, cls.depth = cls.depth, int(counts)
-            sign, start = cls.depth - outer, time.perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                cls.seconds += sign * (time.perf_counter() - start)
-                cls.depth = outer
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            self.seconds += sign * (time.perf_counter() - start)
+            return result
 
         return timed
+
+    def inside(self, around):
+        return lambda wrapped: self.counting(around(self.counting(wrapped, -1)))
+
+    def inside_optimizer_step(self, around):
+        """Our wrapper of the closure runs inside the optimizer, and the model inside that."""
+
+        def with_closure(step, sign):
+            return lambda optimizer, closure, *a, **k: step(optimizer, self.counting(closure, sign), *a, **k)
+
+        return lambda step: with_closure(self.counting(around(self.counting(with_closure(step, 1), -1))), -1)
+
+
+STOPWATCH = Stopwatch()
 
 
 def peer():
@@ -131,29 +142,18 @@ MONITORS = {
 
 
 def time_our_wrappers():
-    patched = adapter.patched
-    adapter.patched = lambda owner, name, around: patched(
-        owner, name, lambda inner: Stopwatch.counting(around(Stopwatch.counting(inner, counts=False)))
-    )
-    phase = adapter._optimizer_step  # its closure runs the model, inside the optimizer, inside our wrapper
-    adapter._optimizer_step = lambda *args, **kwargs: (
-        lambda step: (
-            lambda wrapped: (
-                lambda optimizer, closure, *a, **k: wrapped(optimizer, Stopwatch.counting(closure, False), *a, **k)
-            )
-        )(
-            phase(*args, **kwargs)(
-                lambda optimizer, closure, *a, **k: step(optimizer, Stopwatch.counting(closure), *a, **k)
-            )
-        )
-    )
+    def patched(owner, name, around):
+        inside = STOPWATCH.inside_optimizer_step if name == "optimizer_step" else STOPWATCH.inside
+        return patches.patched(owner, name, inside(around))
+
+    adapter.patched = patched
 
 
 def one_block(net, batches, monitor, log_every, ranks):
     """Seconds a step, and those of them in the monitor's code."""
     callback, module = MONITORS[monitor](), Trained(net)
     for hook in ("on_train_batch_start", "on_train_batch_end") if callback else ():
-        setattr(callback, hook, Stopwatch.counting(getattr(callback, hook)))
+        setattr(callback, hook, STOPWATCH.counting(getattr(callback, hook)))
     steps = WARM_UP + BLOCK + 6
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(

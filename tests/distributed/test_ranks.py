@@ -121,7 +121,7 @@ def test_4096_ranks_in_simulation():
         "forward": 1,
     }.items():
         rows[:, record.COLUMN[name]] = value
-    payload = record.pack(rows, record.RankState(peak=1e15), 0, ranks)
+    payload = record.pack(rows.tolist(), record.RankState(peak=1e15), 0, ranks)
     assert payload.nbytes < 5.2e6
     payload[: rows.size] *= ranks
     payload[rows.size :] = np.tile(payload[rows.size :].reshape(ranks, -1)[0], ranks)
