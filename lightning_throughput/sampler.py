@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from lightning_throughput.options import check_integer
+from lightning_throughput.torch_internals import tensor_parallel_size
 
 _log = logging.getLogger(__name__)
 _JITTER = 0.004  # lengths this close may change places, so that batches differ from epoch to epoch
@@ -47,7 +48,7 @@ class LengthAwareSampler(DistributedSampler[int]):
         shuffle: If false, indices come sorted by length, shortest first.
         seed: With the epoch, it decides the order. It must be the same on all ranks.
         max_length: Where the collator cuts samples, if it does.
-        num_replicas: With `rank`, the data-parallel size and place. By default, those of the default process group.
+        num_replicas: With `rank`, the data-parallel size and place. By default, those of the running job.
     """
 
     def __init__(
@@ -77,11 +78,11 @@ class LengthAwareSampler(DistributedSampler[int]):
 
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
-        return self._place[0] if self._place else dist.get_world_size() if _is_distributed() else 1
+        return self._place[0] if self._place else _place_in_job()[0]
 
     @property
     def rank(self) -> int:  # type: ignore[override]
-        return self._place[1] if self._place else dist.get_rank() if _is_distributed() else 0
+        return self._place[1] if self._place else _place_in_job()[1]
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning calls this. Where nothing does, each pass is a new epoch."""
@@ -148,8 +149,12 @@ class LengthAwareSampler(DistributedSampler[int]):
         _log.debug(message, "Epoch", self.epoch, stats.padding_tokens, stats.truncation_tokens, stats.cut_tokens)
 
 
-def _is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def _place_in_job() -> tuple[int, int]:
+    """Tensor-parallel ranks are neighbours that must get the same batches, so they count as one."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 1, 0
+    sharing = tensor_parallel_size()
+    return dist.get_world_size() // sharing, dist.get_rank() // sharing
 
 
 def _checked(lengths: Sequence[int] | np.ndarray | torch.Tensor) -> np.ndarray:

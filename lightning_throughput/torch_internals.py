@@ -286,3 +286,14 @@ def _keep_dynamo_out() -> None:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def tensor_parallel_size() -> int:
+    """Of the newest mesh that ModelParallelStrategy built. A dimension that spans the job has no group of its own."""
+    with suppress(AttributeError):
+        for group in reversed(torch.distributed.distributed_c10d._world.pg_map):
+            if group.group_desc == "mesh_tensor_parallel":
+                return group.size()
+            if group.group_desc == "mesh_data_parallel":
+                return torch.distributed.get_world_size() // group.size()
+    return 1

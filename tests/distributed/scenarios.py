@@ -136,7 +136,8 @@ def on_a_mesh(data, tensor, **options):
         else:
             make_trainer(**trainer).fit(module, Batches(batches))
         weights.append(module.net[0].weight.to_local().tolist())
-    return {**result, "untouched": weights[0] == weights[1]}
+    sampled = list(LengthAwareSampler(range(8), 2, shuffle=False))
+    return {**result, "untouched": weights[0] == weights[1], "sampled": sampled}
 
 
 def two_rank_meshes():

@@ -79,15 +79,19 @@ def test_two_hosts():
 
 
 def test_tensor_parallel_and_fsdp2():
-    (zero, _), _ = launch("two_rank_meshes", *local_ranks(2))
+    (zero, one), _ = launch("two_rank_meshes", *local_ranks(2))
     for name, positions in (("tensor", 5), ("by token", 5), ("fsdp2", 11)):
         subset(zero[name]["totals"], {"tokens": 4 * positions, "flops": 4 * positions * 3_072})
         assert zero[name]["rates"]["throughput/device/mfu"] == pytest.approx(positions * 3_072 / 2 / 1e9)
         assert zero[name]["untouched"] and not zero[name]["warnings"]
+    assert zero["tensor"]["sampled"] == one["tensor"]["sampled"] == list(range(8))
+    assert (zero["fsdp2"]["sampled"], one["fsdp2"]["sampled"]) == ([0, 1, 6, 7], [2, 3, 4, 5])
 
 
 def test_a_two_by_two_mesh():
-    (zero, *_), _ = launch("four_rank_mesh", *local_ranks(4))
+    ranks, _ = launch("four_rank_mesh", *local_ranks(4))
+    assert [rank["sampled"] for rank in ranks] == [[0, 1, 6, 7]] * 2 + [[2, 3, 4, 5]] * 2
+    zero = ranks[0]
     subset(zero["totals"], {"samples": 8, "tokens": 44, "flops": 44 * 3_072})
     assert zero["untouched"]
 
