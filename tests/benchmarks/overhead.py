@@ -16,7 +16,9 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import ExitStack
 from itertools import product
+from unittest import mock
 
 import lightning.pytorch as L
 import torch
@@ -29,10 +31,7 @@ from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
 GPU = torch.cuda.is_available()
-WARM_UP, BLOCK = (
-    50,
-    50,
-)  # steps: the block is a whole number of log intervals, and ends before our next look at step 419
+WARM_UP = BLOCK = 50  # steps: the block is a whole number of log intervals, and ends before our next look
 
 
 def gpt2(width, layers, vocab):
@@ -89,14 +88,14 @@ class Trained(L.LightningModule):
         if index in (WARM_UP + 5, WARM_UP + 5 + BLOCK):  # just after our second look
             if GPU:
                 torch.cuda.synchronize()
-            self.marks.append((time.perf_counter(), STOPWATCH.seconds))
+            self.marks.append((time.perf_counter(), HOOKS.seconds, WRAPPERS.seconds))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
 
 
 class Stopwatch:
-    """Adds up the time inside a monitor's code: its hooks and, for ours, its wrappers less what they wrap."""
+    """Adds up the time inside functions, or inside wrappers less what they wrap."""
 
     def __init__(self):
         self.seconds = 0.0
@@ -122,7 +121,7 @@ class Stopwatch:
         return lambda step: with_closure(self.counting(around(self.counting(with_closure(step, 1), -1))), -1)
 
 
-STOPWATCH = Stopwatch()
+HOOKS, WRAPPERS = Stopwatch(), Stopwatch()
 
 
 def peer():
@@ -134,26 +133,36 @@ def peer():
     return ThroughputMonitor(batch_size_fn=lambda batch: len(batch["labels"]), length_fn=real_and_scored, window_size=2)
 
 
+class Blank(L.Callback):
+    """Has stopwatches wherever we do, with nothing in them, so that their own cost can be taken off."""
+
+    def on_train_start(self, trainer, module):
+        self.stack = ExitStack()
+        with mock.patch.object(adapter, "patched", lambda owner, name, around: timed_patch(owner, name, lambda f: f)):
+            adapter.Loop(trainer, "fit").instrument(None, self.stack, None)
+
+    def on_train_end(self, trainer, module):
+        self.stack.close()
+
+
 MONITORS = {
     "none": lambda: None,
+    "blank": Blank,
     "peer": peer,
     "ours": lambda: ThroughputMFUCallback(peak_flops=None if GPU else 1e12, verbose=False),
 }
 
 
-def time_our_wrappers():
-    def patched(owner, name, around):
-        inside = STOPWATCH.inside_optimizer_step if name == "optimizer_step" else STOPWATCH.inside
-        return patches.patched(owner, name, inside(around))
-
-    adapter.patched = patched
+def timed_patch(owner, name, around):
+    inside = WRAPPERS.inside_optimizer_step if name == "optimizer_step" else WRAPPERS.inside
+    return patches.patched(owner, name, inside(around))
 
 
 def one_block(net, batches, monitor, log_every, ranks):
-    """Seconds a step, and those of them in the monitor's code."""
+    """Seconds a step, and those of them in the monitor's hooks and in its wrappers."""
     callback, module = MONITORS[monitor](), Trained(net)
     for hook in ("on_train_batch_start", "on_train_batch_end") if callback else ():
-        setattr(callback, hook, STOPWATCH.counting(getattr(callback, hook)))
+        setattr(callback, hook, HOOKS.counting(getattr(callback, hook)))
     steps = WARM_UP + BLOCK + 6
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
@@ -174,7 +183,7 @@ def spread(values, unit, digits=0):
 
 
 def measure(options):
-    time_our_wrappers()
+    adapter.patched = timed_patch
     for name, compiled in product(options.workloads, (False,) if options.no_compile else (False, True)):
         if compiled and name == "hooks":
             continue
@@ -187,14 +196,15 @@ def measure(options):
         for log_every in (50, 1):
             rounds = []
             for number in range(options.rounds):
-                order = random.Random(number).sample(list(MONITORS), 3)
+                order = random.Random(number).sample(list(MONITORS), len(MONITORS))
                 rounds.append(
                     {monitor: one_block(net, batches, monitor, log_every, options.worker) for monitor in order}
                 )
             cells = [name, "compiled" if compiled else "eager", options.worker, log_every]
             cells.append(f"{statistics.median(r['none'][0] for r in rounds) * 1e3:.1f}")
             cells += [spread([r[m][0] / r["none"][0] - 1 for r in rounds], 100, 1) for m in ("peer", "ours")]
-            cells += [spread([r[m][1] for r in rounds], 1e6) for m in ("peer", "ours")]
+            for monitor, part in (("peer", 1), ("ours", 1), ("ours", 2)):
+                cells.append(spread([r[monitor][part] - r["blank"][part] for r in rounds], 1e6))
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -213,8 +223,9 @@ def main():
         measure(options)
         return
     print("Medians, with quartiles.\n")
-    print("| Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, % | In peer, us | In ours, us |")
-    print("|---" * 9 + "|", flush=True)
+    columns = "Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, %"
+    print(f"| {columns} | Its hooks, us | Our hooks, us | Our wrappers, us |")
+    print("|---" * 10 + "|", flush=True)
     for ranks in options.ranks:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--worker={ranks}"]
         shared = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
