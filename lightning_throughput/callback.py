@@ -1,5 +1,6 @@
 """The callback: Lightning's hooks, and nothing else."""
 
+import atexit
 import os
 import tempfile
 import uuid
@@ -76,6 +77,7 @@ class ThroughputMFUCallback(EitherCallback):
         self._said: dict[str, str] = {}
         # Under ddp_spawn and ddp_notebook, the copy of this object that trains leaves its summary here.
         self._handover = Path(tempfile.gettempdir(), f"lightning_throughput-{uuid.uuid4().hex}.json")
+        atexit.register(self._handover.unlink, missing_ok=True)  # in case nobody asks for the summary
 
     @property
     def summary(self) -> RunSummary | None:

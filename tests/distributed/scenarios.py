@@ -100,6 +100,13 @@ def spawn():
     return [trainer.callback_metrics["seen/tokens"].item(), callback.summary.totals["tokens"]]
 
 
+def spawn_unread():
+    trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), devices=2, strategy="ddp_spawn")
+    trainer.fit(Module(), Batches([tokens(2, 4)] * 5))
+    assert list(Path(os.environ["TMPDIR"]).glob("lightning_throughput*"))
+    sys.exit()  # as a script does, with its exit handlers
+
+
 def torchrun():
     return on_two_ranks(Module(), [tokens(2, 4 + RANK)] * 5)
 

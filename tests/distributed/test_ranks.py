@@ -60,6 +60,11 @@ def test_ddp_spawn_brings_the_summary_back():
     assert launch("spawn", {})[0] == [[80, 80]]
 
 
+def test_ddp_spawn_leaves_no_file_if_the_summary_is_never_read(tmp_path):
+    launch("spawn_unread", {"TMPDIR": str(tmp_path)})
+    assert not list(tmp_path.glob("lightning_throughput*"))
+
+
 def test_torchrun():
     torchrun = [
         "-m",
