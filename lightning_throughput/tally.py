@@ -14,8 +14,7 @@ from lightning_throughput.flops.observer import Observer
 from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
 
-# A step on the CPU leaves the caches cold, so it is faster to copy small batches and read several at once.
-_UNREAD_SIZE = 2**16  # elements; with megabytes, the allocator would fetch fresh pages each time
+_UNREAD_SIZE = 2**18  # elements; with many megabytes, the allocator would fetch fresh pages each time
 
 
 @dataclass(slots=True)

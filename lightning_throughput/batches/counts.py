@@ -10,11 +10,14 @@ import torch
 
 from lightning_throughput.batches.entries import Signature, take_apart
 from lightning_throughput.batches.layout import Layout, find_layout
-from lightning_throughput.batches.reading import Grid, Values, numpy_copies
+from lightning_throughput.batches.reading import Grid, Values
 from lightning_throughput.batches.text import Hints
 
 Count = int | float | torch.Tensor
 Lengths = list[list[int] | None]  # the real length of each row of each grid; None for a grid that marks no padding
+
+# A step on the CPU leaves the caches cold, so it is faster to copy small batches and read several at once.
+_SMALL_BATCH = 2**15  # elements
 
 
 class BatchCounts(NamedTuple):
@@ -43,10 +46,13 @@ class Batch:
         return [Grid(text, self.values, self.pad_token_id) for text in self.layout.texts]
 
     def set_aside(self) -> bool:
-        """Keep only copies of what `read` needs, so that it can wait. False if NumPy cannot take them."""
-        try:
-            self.values = numpy_copies(self.values, self.layout.inputs)
-        except Exception:  # as for a tensor on a device
+        """Keep only copies of what `read` needs, so that it can wait. False if it is better read now."""
+        inputs, values = self.layout.inputs, self.values
+        if not self.layout.worth_copying or (inputs and not values[inputs[0]].is_cpu):
+            return False
+        try:  # through torch, whose code the step has left in the caches
+            self.values = {position: values[position].clone() for position in inputs}
+        except Exception:  # reading it will name the cause
             return False
         return True
 
@@ -80,6 +86,9 @@ class Counter:
             needed = ids, text.mask, text.labels, text.loss_mask, text.documents
             layout.inputs += [position for position in needed if position is not None]
         layout.input_size = 1 + sum(math.prod(signature[position][1]) for position in layout.inputs)
+        dtypes = [signature[position][2] for position in layout.inputs]  # floats may hold on to an autograd graph
+        integer_tensors = all(isinstance(dtype, torch.dtype) and not dtype.is_floating_point for dtype in dtypes)
+        layout.worth_copying = integer_tensors and layout.input_size <= _SMALL_BATCH
         return layout
 
 

@@ -29,6 +29,7 @@ class Layout:
     names_documents: bool = False
     inputs: list[int] = field(default_factory=list)  # the positions of the values that counting reads
     input_size: int = 0
+    worth_copying: bool = False
 
 
 def find_layout(signature: Signature, hints: Hints) -> Layout:

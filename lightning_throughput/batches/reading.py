@@ -124,10 +124,6 @@ def on_host(array: Array | None) -> np.ndarray | None:
     return array.cpu().numpy() if isinstance(array, torch.Tensor) else array
 
 
-def numpy_copies(values: Values, positions: list[int]) -> Values:
-    return {position: _array(values[position]).copy() for position in positions}
-
-
 def _array(value: Any) -> Array:
     if getattr(value, "is_cpu", False):
         return (value.detach().float() if value.dtype.is_floating_point else value).numpy()

@@ -41,6 +41,7 @@ def observation():
 
     net = M.llama(hidden_size=128, intermediate_size=512, head_dim=32)
     make_trainer().fit(Module(net, M.lm_loss), Batches(batches[:3]))
+    gc.collect()  # the imports owe a full collection, which would fall in any step, observed or not
     fit(Module(net, step), batches * 20, {"log_every_n_steps": 50})
     seconds = [end - start for start, end in pairwise(marks)]
     extra = [seconds[i] - statistics.median(seconds[i % 100 :: 100]) for i in range(len(seconds)) if observed[i]]

@@ -27,6 +27,7 @@ from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_throughput import ThroughputMFUCallback, adapter, patches
+from lightning_throughput.ranks import Ranks
 from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
@@ -88,7 +89,7 @@ class Trained(L.LightningModule):
         if index in (WARM_UP + 5, WARM_UP + 5 + BLOCK):  # just after our second look
             if GPU:
                 torch.cuda.synchronize()
-            self.marks.append((time.perf_counter(), HOOKS.seconds, WRAPPERS.seconds))
+            self.marks.append((time.perf_counter(), HOOKS.seconds, WRAPPERS.seconds, COLLECTIVE.seconds))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-6)
@@ -121,7 +122,7 @@ class Stopwatch:
         return lambda step: with_closure(self.counting(around(self.counting(with_closure(step, 1), -1))), -1)
 
 
-HOOKS, WRAPPERS = Stopwatch(), Stopwatch()
+HOOKS, WRAPPERS, COLLECTIVE = Stopwatch(), Stopwatch(), Stopwatch()
 
 
 def peer():
@@ -151,6 +152,8 @@ MONITORS = {
     "peer": peer,
     "ours": lambda: ThroughputMFUCallback(peak_flops=None if GPU else 1e12, verbose=False),
 }
+# Whole steps are timed without the stopwatches, of which we would carry far more than the peer.
+BLOCKS = [*product(("none", "peer", "ours"), [False]), *product(("blank", "peer", "ours"), [True])]
 
 
 def timed_patch(owner, name, around):
@@ -158,10 +161,11 @@ def timed_patch(owner, name, around):
     return patches.patched(owner, name, inside(around))
 
 
-def one_block(net, batches, monitor, log_every, ranks):
-    """Seconds a step, and those of them in the monitor's hooks and in its wrappers."""
+def one_block(net, batches, monitor, stopwatches, log_every, ranks):
+    """Seconds a step, and those of them in the monitor's hooks, its wrappers and its collective."""
     callback, module = MONITORS[monitor](), Trained(net)
-    for hook in ("on_train_batch_start", "on_train_batch_end") if callback else ():
+    adapter.patched = timed_patch if stopwatches else patches.patched
+    for hook in ("on_train_batch_start", "on_train_batch_end") if stopwatches else ():
         setattr(callback, hook, HOOKS.counting(getattr(callback, hook)))
     steps = WARM_UP + BLOCK + 6
     with tempfile.TemporaryDirectory() as folder:
@@ -182,8 +186,17 @@ def spread(values, unit, digits=0):
     return f"{middle * unit:.{digits}f} ({low * unit:.{digits}f} to {high * unit:.{digits}f})"
 
 
+def figures(rounds):
+    plain = [r["none", False][0] for r in rounds]
+    yield f"{statistics.median(plain) * 1e3:.1f}"
+    for monitor in ("peer", "ours"):
+        yield spread([r[monitor, False][0] / seconds - 1 for r, seconds in zip(rounds, plain)], 100, 1)
+    for monitor, part in (("peer", 1), ("ours", 1), ("ours", 3), ("ours", 2)):
+        yield spread([r[monitor, True][part] - r["blank", True][part] for r in rounds], 1e6)
+
+
 def measure(options):
-    adapter.patched = timed_patch
+    Ranks._all_reduce = COLLECTIVE.counting(Ranks._all_reduce)
     for name, compiled in product(options.workloads, (False,) if options.no_compile else (False, True)):
         if compiled and name == "hooks":
             continue
@@ -196,15 +209,9 @@ def measure(options):
         for log_every in (50, 1):
             rounds = []
             for number in range(options.rounds):
-                order = random.Random(number).sample(list(MONITORS), len(MONITORS))
-                rounds.append(
-                    {monitor: one_block(net, batches, monitor, log_every, options.worker) for monitor in order}
-                )
-            cells = [name, "compiled" if compiled else "eager", options.worker, log_every]
-            cells.append(f"{statistics.median(r['none'][0] for r in rounds) * 1e3:.1f}")
-            cells += [spread([r[m][0] / r["none"][0] - 1 for r in rounds], 100, 1) for m in ("peer", "ours")]
-            for monitor, part in (("peer", 1), ("ours", 1), ("ours", 2)):
-                cells.append(spread([r[monitor][part] - r["blank"][part] for r in rounds], 1e6))
+                order = random.Random(number).sample(BLOCKS, len(BLOCKS))
+                rounds.append({block: one_block(net, batches, *block, log_every, options.worker) for block in order})
+            cells = [name, "compiled" if compiled else "eager", options.worker, log_every, *figures(rounds)]
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -224,8 +231,8 @@ def main():
         return
     print("Medians, with quartiles.\n")
     columns = "Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, %"
-    print(f"| {columns} | Its hooks, us | Our hooks, us | Our wrappers, us |")
-    print("|---" * 10 + "|", flush=True)
+    print(f"| {columns} | Its hooks, us | Our hooks, us | Of that, the collective | Our wrappers, us |")
+    print("|---" * 11 + "|", flush=True)
     for ranks in options.ranks:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--worker={ranks}"]
         shared = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
