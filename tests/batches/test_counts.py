@@ -248,6 +248,25 @@ def test_a_loader_may_refill_one_buffer(width):
     assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18, 14)
 
 
+def test_a_loader_may_refill_numpy_arrays():
+    batch, lengths = {key: value.numpy() for key, value in padded([8]).items()}, iter([8, 3, 5, 2])
+
+    def refill():
+        for key, value in padded([next(lengths)], 8).items():
+            batch[key][:] = value.numpy()
+
+    run = fit(Module(), Batches([batch] * 4, refill), {"log_every_n_steps": 50})
+    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18, 14)
+
+
+def test_a_batch_that_cannot_be_copied_is_still_counted():
+    class Uncopyable(torch.Tensor):
+        def clone(self):
+            raise NotImplementedError
+
+    assert counts([{**PAD, "labels": LABELS.as_subclass(Uncopyable)}] * 3) == ((6, 39, 9, 21, None), [])
+
+
 def test_no_batch_is_kept_until_the_log_step():
     held, alive = [], []
 
