@@ -236,24 +236,13 @@ def test_a_step_may_pop_overwrite_and_mask_in_place():
     assert counts([padded([8, 5])], Module(step=step))[0] == (2, 13, 3, 7, None)
 
 
-@pytest.mark.parametrize("width", [8, 40_000])
-def test_a_loader_may_refill_one_buffer(width):
-    batch, lengths = padded([width]), iter([8, 3, 5, 2])
+@pytest.mark.parametrize(("width", "array"), [(8, torch.as_tensor), (40_000, torch.as_tensor), (8, np.asarray)])
+def test_a_loader_may_refill_one_buffer(width, array):
+    batch, lengths = {key: array(value) for key, value in padded([width]).items()}, iter([8, 3, 5, 2])
 
     def refill():
         for key, value in padded([next(lengths)], width).items():
-            batch[key].numpy()[:] = value.numpy()
-
-    run = fit(Module(), Batches([batch] * 4, refill), {"log_every_n_steps": 50})
-    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18, 14)
-
-
-def test_a_loader_may_refill_numpy_arrays():
-    batch, lengths = {key: value.numpy() for key, value in padded([8]).items()}, iter([8, 3, 5, 2])
-
-    def refill():
-        for key, value in padded([next(lengths)], 8).items():
-            batch[key][:] = value.numpy()
+            np.asarray(batch[key])[:] = value.numpy()
 
     run = fit(Module(), Batches([batch] * 4, refill), {"log_every_n_steps": 50})
     assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18, 14)
