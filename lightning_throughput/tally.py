@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from lightning_throughput.batches.counts import UNKNOWN, Batch, BatchCounts, Counter
+from lightning_throughput.batches.shelf import Shelf
 from lightning_throughput.flops.estimator import Estimator, Ticket
 from lightning_throughput.flops.observer import Observer
 from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
-
-_UNREAD_SIZE = 2**18  # elements; with many megabytes, the allocator would fetch fresh pages each time
 
 
 @dataclass(slots=True)
@@ -36,8 +35,7 @@ class Tally:
         self.observer: Observer | None = None  # while it is watching
         self.backwards, self.compiled = 0, False
         self._entry: Entry | None = None  # while it runs
-        self._unread: list[Entry] = []
-        self._unread_size = 0
+        self._shelf: Shelf[Entry] = Shelf()
 
     def abandon(self) -> None:
         """Forget a batch that began and never ended."""
@@ -99,26 +97,28 @@ class Tally:
             except Exception as error:
                 self.estimator = None  # it may be in no state to go on
                 self.notes.failed("Observing FLOPs", error)
-        self._unread.append(entry)
-        for batch in entry.batches:
-            self._unread_size += batch.layout.input_size
-            if self._options.count or self._unread_size > _UNREAD_SIZE or not batch.set_aside():
-                self.read()
-                break
+        for batch in entry.batches:  # the shelf would not keep several in order
+            if not self._options.count and (len(entry.batches) > 1 or not self._shelf.put(batch, entry)):
+                self._read(batch, [entry])
+            batch.values = ()
+        if self._shelf.is_full:
+            self.read()
         return entry
 
     def read(self) -> None:
-        """Launch the counts of all finished batches, and let go of them."""
-        entries, self._unread, self._unread_size = self._unread, [], 0
-        for entry in entries:
-            for batch in entry.batches:
-                try:
-                    if not self._options.count:
-                        batch.read(self._options.ignore_index, entry.values)
-                except Exception as error:
-                    entry.counted = False
-                    self.notes.failed("Counting", error)
-                batch.values = ()
+        """Count the batches that wait on the shelf."""
+        for batches, entries in self._shelf.take():
+            self._read(batches, entries)
+
+    def _read(self, batches: Batch, entries: list[Entry]) -> None:
+        try:
+            for readings in batches.read(self._options.ignore_index):
+                for entry, reading in zip(entries, readings):
+                    entry.values.append(reading)
+        except Exception as error:
+            for entry in entries:
+                entry.counted = False
+            self.notes.failed("Counting", error)
 
 
 def _checked(value: Any, needed: bool = False) -> Any:

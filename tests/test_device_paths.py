@@ -86,7 +86,7 @@ def test_no_value_of_a_device_tensor_is_read_between_log_steps(monkeypatch):
     steps = set()
     monkeypatch.setattr("lightning_throughput.batches.reading._array", lambda tensor: tensor)
     monkeypatch.setattr("lightning_throughput.batches.reading.Grid.is_on_host", lambda grid: False)
-    monkeypatch.setattr("lightning_throughput.batches.counts.Batch.set_aside", lambda batch: False)
+    monkeypatch.setattr("lightning_throughput.batches.shelf.Shelf.put", lambda *_: False)
     monkeypatch.setattr(
         "lightning_throughput.meter.Meter._on_device", property(lambda _: True, lambda *_: None), raising=False
     )

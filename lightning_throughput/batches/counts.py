@@ -1,7 +1,7 @@
 """From a batch to its counts, in three stages: take hold of it, read it on its device, and add up on the host."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,8 +16,7 @@ from lightning_throughput.batches.text import Hints
 Count = int | float | torch.Tensor
 Lengths = list[list[int] | None]  # the real length of each row of each grid; None for a grid that marks no padding
 
-# A step on the CPU leaves the caches cold, so it is faster to copy small batches and read several at once.
-_SMALL_BATCH = 2**15  # elements
+_SMALL_BATCH = 2**15  # elements; a larger one is read faster than it is copied
 
 
 class BatchCounts(NamedTuple):
@@ -39,29 +38,20 @@ class Batch:
 
     layout: Layout
     values: Values
-    pad_token_id: int | None
+    stacked: int = 0  # if set, each value holds this many batches along a new first axis
 
     @property
     def grids(self) -> list[Grid]:
-        return [Grid(text, self.values, self.pad_token_id) for text in self.layout.texts]
+        return [Grid(text, self.values, self.layout.pad_token_id, self.stacked) for text in self.layout.texts]
 
-    def set_aside(self) -> bool:
-        """Keep only copies of what `read` needs, so that it can wait. False if it is better read now."""
-        inputs, values = self.layout.inputs, self.values
-        if not self.layout.worth_copying or (inputs and not values[inputs[0]].is_cpu):
-            return False
-        try:  # through torch, whose code the step has left in the caches
-            self.values = {position: values[position].clone() for position in inputs}
-        except Exception:  # reading it will name the cause
-            return False
-        return True
-
-    def read(self, ignore_index: int, readings: list[Sequence[Any]]) -> None:
-        """Appends a `Reading` for each grid, then the last graph of each node index."""
+    def read(self, ignore_index: int) -> list[Iterable[Sequence[Any]]]:
+        """A `Reading` for each grid, then the last graph of each node index: each of them for every batch in turn."""
+        readings: list[Iterable[Sequence[Any]]] = []
         for text in self.layout.texts:
-            readings.append(Grid(text, self.values, self.pad_token_id).read(ignore_index))
+            readings.append(Grid(text, self.values, self.layout.pad_token_id, self.stacked).read(ignore_index))
         for position in self.layout.graph_indices:
-            readings.append((self.values[position].max(),))
+            readings.append([(self.values[position].max(),)])
+        return readings
 
 
 class Counter:
@@ -71,7 +61,7 @@ class Counter:
 
     def hold(self, parts: list[Any]) -> Batch:
         signature, values = take_apart(parts)
-        return Batch(self._layout_of(signature), values, self._pad_token_id)
+        return Batch(self._layout_of(signature), values)
 
     def _find_layout(self, signature: Signature) -> Layout:
         # (x, y) of [3, T, F] each looks like two pictures. A batch of the same form but another size settles it.
@@ -80,7 +70,7 @@ class Counter:
             if len(path) == 2 and len(shape) == 3 and shape[0] not in (1, 3, 4) and shape[2] != 3:
                 self._hints = replace(self._hints, stacked=True)
         layout = find_layout(signature, self._hints)
-        layout.inputs = [*layout.graph_indices]
+        layout.pad_token_id, layout.inputs = self._pad_token_id, [*layout.graph_indices]
         for text in layout.texts:
             ids = text.ids if text.may_copy_ids or self._pad_token_id is not None else None
             needed = ids, text.mask, text.labels, text.loss_mask, text.documents
@@ -89,11 +79,13 @@ class Counter:
         dtypes = [signature[position][2] for position in layout.inputs]  # floats may hold on to an autograd graph
         integer_tensors = all(isinstance(dtype, torch.dtype) and not dtype.is_floating_point for dtype in dtypes)
         layout.worth_copying = integer_tensors and layout.input_size <= _SMALL_BATCH
+        by_rows = all(text.mask_kind != "square" and text.documents_kind != "boundaries" for text in layout.texts)
+        layout.stacks = by_rows and not layout.graph_indices
         return layout
 
 
 def add_up(layout: Layout, readings: Iterator[Any]) -> tuple[Sequence[Any], Lengths]:
-    """Takes what `Batch.read` appended, once it is on the host. The counts are in the order of `BatchCounts`."""
+    """Takes what `Batch.read` gave for one batch, once it is on the host. The counts are in the order of `BatchCounts`."""
     samples = layout.samples
     tokens = padding = loss_tokens = None
     unsure, all_lengths = False, []

@@ -14,7 +14,7 @@ _TILED_IMAGES = {"image_sizes", "pixel_attention_mask", "aspect_ratio_ids"}  # t
 _CHANNELS = (1, 3, 4)
 
 
-@dataclass
+@dataclass(eq=False)
 class Layout:
     """A count is None where it does not apply, and NaN where it cannot be known."""
 
@@ -27,9 +27,11 @@ class Layout:
     doubts: set[str] = field(default_factory=set)  # the counts that cannot be known
     entries: list[Entry] = field(default_factory=list)
     names_documents: bool = False
+    pad_token_id: int | None = None
     inputs: list[int] = field(default_factory=list)  # the positions of the values that counting reads
     input_size: int = 0
     worth_copying: bool = False
+    stacks: bool = False  # several such batches can be read as one
 
 
 def find_layout(signature: Signature, hints: Hints) -> Layout:

@@ -1,5 +1,7 @@
 """Reduces a token grid to a few numbers where it lies: through NumPy on the CPU, and without waiting on a device."""
 
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,43 +19,48 @@ Reading = tuple[Any, Any, Any, Any, Any, Any, Any, Any]
 
 
 class Grid:
-    """A `Text` with the values of its batch."""
+    """A `Text` with the values of its batch, or of a stack of batches on the host."""
 
-    __slots__ = ("_pad_token_id", "_values", "text")
+    __slots__ = ("_pad_token_id", "_stack", "_values", "text")
 
-    def __init__(self, text: Text, values: Values, pad_token_id: int | None) -> None:
+    def __init__(self, text: Text, values: Values, pad_token_id: int | None, stacked: int) -> None:
         self.text, self._values, self._pad_token_id = text, values, pad_token_id
+        self._stack = (stacked,) if stacked else ()  # the axes before the rows
 
-    def read(self, ignore_index: int) -> Reading:
-        """On the host a value can be looked at for free, which spares some of the work."""
+    def read(self, ignore_index: int) -> Iterable[Reading]:
+        """One for each batch. On the host a value can be looked at for free, which spares some of the work."""
         text = self.text
         lengths = unmasked = tops = documents = scored = first = copied = top_label = real = None
         if text.mask_kind in ("integer", "unsure") and text.width:
             mask = self._field(text.mask)
             on_host = type(mask) is np.ndarray
-            lengths, unmasked = mask.sum(1), np.count_nonzero(mask) if on_host else mask.count_nonzero()
-            if not on_host or sum(lengths.tolist()) != unmasked:
-                tops = mask.max(1) if on_host else mask.amax(1)
+            lengths, unmasked = mask.sum(-1), self._count(mask) if on_host else mask.count_nonzero()
+            if not on_host or lengths.sum(-1).tolist() != unmasked:
+                tops = _module(mask).amax(mask, -1)
         elif text.mask_kind == "lengths":
-            lengths = _array(self._values[text.mask or 0]).reshape(-1).clip(0, text.width)
+            lengths = _array(self._values[text.mask or 0]).reshape(*self._stack, text.rows).clip(0, text.width)
         elif (text.mask_kind or self._pad_token_id is not None) and (real := self._real()) is not None:
-            lengths = real.sum(1)
+            lengths = real.sum(-1)
         if text.rows_are_samples and text.names_documents:
-            documents = _count(self._starts(self._real() if real is None else real))
+            documents = self._count(self._starts(self._real() if real is None else real))
         if text.labels is not None and text.width:
             labels = self._field(text.labels)
             kept = labels != ignore_index
             if text.loss_mask is not None:
                 kept &= self._field(text.loss_mask) != 0
-            scored = _count(kept)
+            scored = self._count(kept)
             if text.may_copy_ids:
-                first = _count(kept[:, 0])
-                if type(kept) is not np.ndarray or first:
+                first = self._count(kept[..., 0])
+                if type(kept) is not np.ndarray or (any(first) if self._stack else first):
                     same = labels == self._field(text.ids)
-                    copied = _count(same if ignore_index < 0 and text.loss_mask is None else same & kept)
+                    copied = self._count(same if ignore_index < 0 and text.loss_mask is None else same & kept)
             elif text.is_target:
-                lengths, top_label = kept.sum(1), labels.max() if text.maybe_classes else None
-        return lengths, unmasked, tops, documents, scored, first, copied, top_label
+                lengths = kept.sum(-1)
+                top_label = _module(labels).amax(labels, (-2, -1)) if text.maybe_classes else None
+        reading = lengths, unmasked, tops, documents, scored, first, copied, top_label
+        if not self._stack:
+            return [reading]
+        return zip(*[repeat(None, *self._stack) if values is None else values for values in reading])
 
     def is_on_host(self) -> bool:
         return all(getattr(value, "is_cpu", True) for value in self._values)
@@ -73,8 +80,13 @@ class Grid:
         return starts
 
     def _field(self, position: Any) -> Array:
-        array = _array(self._values[position])
-        return array if array.ndim == 2 else array.reshape(self.text.rows, self.text.width)
+        array, stack = _array(self._values[position]), self._stack
+        return array if array.ndim == len(stack) + 2 else array.reshape(*stack, self.text.rows, self.text.width)
+
+    def _count(self, flags: Array) -> Any:
+        if self._stack:
+            return list(map(np.count_nonzero, flags))
+        return np.count_nonzero(flags) if type(flags) is np.ndarray else flags.sum()
 
     def _real(self) -> Array | None:
         text = self.text
@@ -87,8 +99,8 @@ class Grid:
             return None
         # Only the ends of a row are padding: the same id inside it is an end-of-text token.
         other = self._field(text.ids) != self._pad_token_id
-        so_far = other.cumsum(1)
-        return (so_far > 0) & (other | (so_far < so_far[:, -1:]))
+        so_far = other.cumsum(-1)
+        return (so_far > 0) & (other | (so_far < so_far[..., -1:]))
 
     def _square_diagonal(self, offset: int) -> Array:
         square = self._values[self.text.mask or 0]
@@ -102,13 +114,13 @@ class Grid:
             breaks = ~self._square_diagonal(-1)  # a token that cannot see the one before it
         elif text.documents_kind == "positions":
             positions = self._field(text.documents)
-            breaks = positions[:, 1:] <= positions[:, :-1]
+            breaks = positions[..., 1:] <= positions[..., :-1]
         else:
             document = self._field(text.documents) if text.documents_kind == "ids" else self._between_boundaries()
-            breaks = document[:, 1:] != document[:, :-1]
+            breaks = document[..., 1:] != document[..., :-1]
         xp = _module(breaks)
-        starts = xp.concatenate([xp.ones_like(breaks.sum(1)[:, None], dtype=bool), breaks], axis=1)
-        return starts if real is None else real & (starts | (real.cumsum(1) == 1))
+        starts = xp.concatenate([xp.ones_like(breaks.sum(-1)[..., None], dtype=bool), breaks], axis=-1)
+        return starts if real is None else real & (starts | (real.cumsum(-1) == 1))
 
     def _between_boundaries(self) -> Array:
         text = self.text
@@ -132,10 +144,6 @@ def _array(value: Any) -> Array:
 
 def _module(array: Array) -> Any:
     return np if type(array) is np.ndarray else torch
-
-
-def _count(flags: Array) -> Any:
-    return np.count_nonzero(flags) if type(flags) is np.ndarray else flags.sum()
 
 
 def _allowed(mask: Array, reference: Array) -> Array:

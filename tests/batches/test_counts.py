@@ -134,6 +134,13 @@ def test_layout(name):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+def test_layout_when_many_batches_are_read_at_once(name):
+    batch, expected = LAYOUTS[name]
+    nine_times = tuple(count and 9 * count for count in expected)
+    assert counts([batch] * 9, log_every_n_steps=3) == (nine_times, [])
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_layout_as_a_device_counts_it(name, monkeypatch):
     """Without NumPy, and through the copy to the host."""
     monkeypatch.setattr("lightning_throughput.batches.reading._array", torch.as_tensor)
@@ -238,14 +245,14 @@ def test_a_step_may_pop_overwrite_and_mask_in_place():
 
 @pytest.mark.parametrize(("width", "array"), [(8, torch.as_tensor), (40_000, torch.as_tensor), (8, np.asarray)])
 def test_a_loader_may_refill_one_buffer(width, array):
-    batch, lengths = {key: array(value) for key, value in padded([width]).items()}, iter([8, 3, 5, 2])
+    batch, lengths = {key: array(value) for key, value in padded([width]).items()}, iter([8, 3, 5, 2, 7, 4, 1, 6])
 
     def refill():
         for key, value in padded([next(lengths)], width).items():
             np.asarray(batch[key])[:] = value.numpy()
 
-    run = fit(Module(), Batches([batch] * 4, refill), {"log_every_n_steps": 50})
-    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18, 14)
+    run = fit(Module(), Batches([batch] * 8, refill), {"log_every_n_steps": 4})
+    assert (run.log["seen/tokens"], run.log["seen/loss_tokens"]) == ([18, 36], [14, 28])
 
 
 def test_a_batch_that_cannot_be_copied_is_still_counted():
@@ -307,3 +314,25 @@ def test_random_padding_and_packing_match_a_plain_recount(seed):
                 sum(max(n - max(prompt, 1), 0) for n in lengths),
             )
     assert counts(batches)[0][:4] == tuple(expected)
+
+
+@pytest.mark.parametrize(("seed", "log_every"), [(0, 2), (1, 7), (2, 30), (3, 150)])
+def test_batches_of_one_shape_are_each_judged_by_their_own_values(seed, log_every):
+    """The usual shape changes half-way, and others come in between."""
+    rng = random.Random(seed)
+    batches, expected = [], []
+    for step in range(300):
+        width = rng.randint(6, 9) if rng.random() < 0.1 else 12 if step < 150 else 10
+        lengths, prompt = [rng.randint(2, width) for _ in range(3)], rng.randint(0, 1)
+        batch, samples, scored = padded(lengths, width, prompt), 3, sum(lengths) - 3
+        if rng.random() < 0.2:  # the mask numbers a second document
+            batch["attention_mask"][0, 1 : lengths[0]] = 2
+            samples += 1
+        if prompt == 0 and rng.random() < 0.2:  # labels that do not copy the ids are scored in the first column too
+            batch["labels"][0, 0] += 1
+            scored += 3
+        batches.append(batch)
+        expected.append((samples, sum(lengths), scored))
+    run = fit(Module(), batches, log_every_n_steps=log_every)
+    so_far = np.cumsum(expected, 0)[[*range(log_every - 1, 299, log_every), 299]]
+    assert [run.log[f"seen/{name}"] for name in ("samples", "tokens", "loss_tokens")] == so_far.T.tolist()

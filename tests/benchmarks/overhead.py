@@ -66,6 +66,7 @@ class Nothing(torch.nn.Module):
 
 WORKLOADS = {
     "hooks": lambda: (Nothing(), [padded([512] * 4 + [300] * 4, prompt=4)]),
+    "shapes": lambda: (Nothing(), uneven(8, 512)),
     "tiny": lambda: (gpt2(32, 2, 128), [padded([16] * 4)]),
     "gpt2": lambda: (gpt2(768, 12, 50257), [padded([1024] * 16)]) if GPU else (gpt2(128, 2, 512), [padded([128] * 4)]),
     "padded": lambda: (gpt2(768, 12, 50257), uneven(16, 512)) if GPU else (gpt2(128, 2, 512), uneven(8, 64)),
@@ -198,7 +199,7 @@ def figures(rounds):
 def measure(options):
     Ranks._all_reduce = COLLECTIVE.counting(Ranks._all_reduce)
     for name, compiled in product(options.workloads, (False,) if options.no_compile else (False, True)):
-        if compiled and name == "hooks":
+        if compiled and name in ("hooks", "shapes"):
             continue
         net, batches = WORKLOADS[name]()
         if GPU:  # on the device already, so that copies do not drown the difference
