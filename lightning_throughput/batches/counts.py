@@ -85,7 +85,7 @@ class Counter:
 
 
 def add_up(layout: Layout, readings: Iterator[Any]) -> tuple[Sequence[Any], Lengths]:
-    """Takes what `Batch.read` gave for one batch, once it is on the host. The counts are in the order of `BatchCounts`."""
+    """Takes one batch's readings, once they are on the host. The counts are in the order of `BatchCounts`."""
     samples = layout.samples
     tokens = padding = loss_tokens = None
     unsure, all_lengths = False, []

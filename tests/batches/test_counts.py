@@ -173,6 +173,7 @@ def test_a_model_with_a_vocabulary_settles_unnamed_ids():
 def test_pad_token_id_marks_only_the_ends_of_a_row():
     ids = torch.tensor([[5, 0, 6, 7, 0, 0], [0, 0, 0, 8, 9, 4], [0, 0, 0, 0, 0, 0]])
     assert counts([{"input_ids": ids}], pad_token_id=0)[0] == (3, 7, 11, None, None)
+    assert counts([{"input_ids": ids}] * 10, pad_token_id=0, log_every_n_steps=5)[0] == (30, 70, 110, None, None)
 
 
 def test_an_ignore_index_that_is_a_token():
