@@ -206,7 +206,7 @@ def measure(options):
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             batches = [{key: value.to(device) for key, value in batch.items()} for batch in batches]
         torch.compiler.reset()
-        net = torch.compile(net, dynamic=len(batches) > 1) if compiled else net
+        net = torch.compile(net) if compiled else net  # dynamic=True fails under DDP, in torch itself
         for log_every in (50, 1):
             rounds = []
             for number in range(options.rounds):
@@ -237,8 +237,9 @@ def main():
     for ranks in options.ranks:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--worker={ranks}"]
         shared = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        for worker in [subprocess.Popen(command, env={**shared, "LOCAL_RANK": str(rank)}) for rank in range(ranks)]:
-            worker.wait()
+        workers = [subprocess.Popen(command, env={**shared, "LOCAL_RANK": str(rank)}) for rank in range(ranks)]
+        if {worker.wait() for worker in workers} != {0}:
+            sys.exit(f"The benchmark failed with --ranks {ranks}")
 
 
 if __name__ == "__main__":
