@@ -16,7 +16,7 @@ from lightning_throughput.batches.text import Hints
 Count = int | float | torch.Tensor
 Lengths = list[list[int] | None]  # the real length of each row of each grid; None for a grid that marks no padding
 
-_SMALL_BATCH = 2**15  # elements; a larger one is read faster than it is copied
+_SMALL_BATCH = 2**15  # elements; a larger one is read at once, not copied
 
 
 class BatchCounts(NamedTuple):
@@ -38,17 +38,15 @@ class Batch:
 
     layout: Layout
     values: Values
-    stacked: int = 0  # if set, each value holds this many batches along a new first axis
+    depth: int = 0  # if set, each value stacks this many batches along a new first axis
 
     @property
     def grids(self) -> list[Grid]:
-        return [Grid(text, self.values, self.layout.pad_token_id, self.stacked) for text in self.layout.texts]
+        return [Grid(text, self.values, self.layout.pad_token_id, self.depth) for text in self.layout.texts]
 
     def read(self, ignore_index: int) -> list[Iterable[Sequence[Any]]]:
         """A `Reading` for each grid, then the last graph of each node index: each of them for every batch in turn."""
-        readings: list[Iterable[Sequence[Any]]] = []
-        for text in self.layout.texts:
-            readings.append(Grid(text, self.values, self.layout.pad_token_id, self.stacked).read(ignore_index))
+        readings: list[Iterable[Sequence[Any]]] = [grid.read(ignore_index) for grid in self.grids]
         for position in self.layout.graph_indices:
             readings.append([(self.values[position].max(),)])
         return readings

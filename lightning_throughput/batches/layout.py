@@ -14,7 +14,7 @@ _TILED_IMAGES = {"image_sizes", "pixel_attention_mask", "aspect_ratio_ids"}  # t
 _CHANNELS = (1, 3, 4)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False)  # cached by shape, so identity is enough and is fast
 class Layout:
     """A count is None where it does not apply, and NaN where it cannot be known."""
 

@@ -23,9 +23,9 @@ class Grid:
 
     __slots__ = ("_pad_token_id", "_stack", "_values", "text")
 
-    def __init__(self, text: Text, values: Values, pad_token_id: int | None, stacked: int) -> None:
+    def __init__(self, text: Text, values: Values, pad_token_id: int | None, depth: int) -> None:
         self.text, self._values, self._pad_token_id = text, values, pad_token_id
-        self._stack = (stacked,) if stacked else ()  # the axes before the rows
+        self._stack = (depth,) if depth else ()  # the axes before the rows
 
     def read(self, ignore_index: int) -> Iterable[Reading]:
         """One for each batch. On the host a value can be looked at for free, which spares some of the work."""
