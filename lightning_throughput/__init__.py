@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from lightning_throughput.callback import ThroughputMFUCallback
     from lightning_throughput.flops.config import flops_per_token
     from lightning_throughput.hardware.peaks import peak_flops
+    from lightning_throughput.report.summary import Finding, RunSummary
     from lightning_throughput.sampler import LengthAwareSampler
-    from lightning_throughput.summary.data import Finding, RunSummary
 
 __all__ = [
     "BatchCounts",
@@ -24,9 +24,9 @@ __all__ = [
 # Loaded on first use, so that `lightning-throughput report` does not wait seconds for torch.
 _HOMES = {
     "BatchCounts": "batches.counts",
-    "Finding": "summary.data",
+    "Finding": "report.summary",
     "LengthAwareSampler": "sampler",
-    "RunSummary": "summary.data",
+    "RunSummary": "report.summary",
     "ThroughputMFUCallback": "callback",
     "flops_per_token": "flops.config",
     "peak_flops": "hardware.peaks",

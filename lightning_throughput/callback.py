@@ -16,9 +16,9 @@ from lightning_throughput.metrics import Totals
 from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
 from lightning_throughput.record import OTHER
+from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.text import headline, render, start_line
 from lightning_throughput.run import Run
-from lightning_throughput.summary.data import RunSummary
-from lightning_throughput.summary.text import headline, render, start_line
 
 Hook = TypeVar("Hook", bound=Callable[..., Any])
 

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from lightning_throughput.summary.data import FILE_NAME, RunSummary, SummaryError
-from lightning_throughput.summary.text import compare, render_with_notes
+from lightning_throughput.report.summary import FILE_NAME, RunSummary, SummaryError
+from lightning_throughput.report.text import compare, render_with_notes
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -51,7 +51,7 @@ def _report(locations: list[str], picture: str | None) -> None:
     print(compare(runs) if len(runs) > 1 else render_with_notes(*runs.values()))
     if picture:
         try:
-            from lightning_throughput.summary.plot import plot
+            from lightning_throughput.report.plot import plot
 
             plot(runs, picture)
         except ModuleNotFoundError:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_throughput.books import Books
-from lightning_throughput.clock import Clock
+from lightning_throughput.hardware.clock import Clock
 from lightning_throughput.record import (
     BACKWARD,
     FIELDS,

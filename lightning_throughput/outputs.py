@@ -11,8 +11,8 @@ import torch
 
 from lightning_throughput.adapter import Loop, log_row
 from lightning_throughput.notes import Notes
-from lightning_throughput.summary.data import RunSummary
-from lightning_throughput.summary.text import number, render
+from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.text import number, render
 
 
 class Outputs:

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lightning_throughput import torch_internals as internals
+from lightning_throughput._torch import distributed as internals
 from lightning_throughput.record import JobRecord, RankState, Row, pack, unpack
 
 PATIENCE = timedelta(seconds=30)

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 import torch
 
 from lightning_throughput import metrics, record
-from lightning_throughput import torch_internals as internals
+from lightning_throughput._torch import compiler
 from lightning_throughput.adapter import Loop
 from lightning_throughput.batches.counts import Counter
 from lightning_throughput.books import Books
-from lightning_throughput.clock import clock_for
 from lightning_throughput.flops.estimator import Estimator
+from lightning_throughput.hardware.clock import clock_for
 from lightning_throughput.hardware.device import Device, find_device
 from lightning_throughput.hardware.telemetry import Readings, Telemetry
 from lightning_throughput.history import History
@@ -23,10 +23,11 @@ from lightning_throughput.metrics import Interval, Totals
 from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
 from lightning_throughput.outputs import Outputs
+from lightning_throughput.patching import Patches
 from lightning_throughput.ranks import Ranks
 from lightning_throughput.record import CHECKPOINT, DATA_WAIT, FORWARD, OTHER, WARMUP, RankState, Row
-from lightning_throughput.summary.account import summarize
-from lightning_throughput.summary.data import RunSummary, Setup
+from lightning_throughput.report.account import summarize
+from lightning_throughput.report.summary import RunSummary, Setup
 from lightning_throughput.tally import Tally
 
 T = TypeVar("T")
@@ -55,7 +56,9 @@ class Run:
         self._telemetry = self._try("Reading NVML", self._start_telemetry)
         observes = not options.flops and not options.flops_per_token
         estimator = self._try("Observing FLOPs", Estimator, loop.module, notes) if observes else None
-        self._try("Noticing compilation", lambda: self._stack.enter_context(internals.on_compile(self._compiling)))
+        patches = Patches()
+        self._stack.callback(patches.undo)
+        self._try("Noticing compilation", compiler.on_compile, self._compiling, patches)
         hints = loop.hints()
         if options.pad_token_id is not None or options.flops_per_token:
             hints = replace(hints, reads_text=True)

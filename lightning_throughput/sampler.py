@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
+from lightning_throughput._torch.distributed import tensor_parallel_size
 from lightning_throughput.options import check_integer
-from lightning_throughput.torch_internals import tensor_parallel_size
 
 _log = logging.getLogger(__name__)
 _JITTER = 0.004  # lengths this close may change places, so that batches differ from epoch to epoch

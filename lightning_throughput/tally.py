@@ -11,7 +11,7 @@ import torch
 from lightning_throughput.batches.counts import UNKNOWN, Batch, BatchCounts, Counter
 from lightning_throughput.batches.shelf import Shelf
 from lightning_throughput.flops.estimator import Estimator, Ticket
-from lightning_throughput.flops.observer import Observer
+from lightning_throughput.flops.trace.observer import Observer
 from lightning_throughput.notes import Notes
 from lightning_throughput.options import Options
 

@@ -28,5 +28,5 @@ def isolated(tmp_path, monkeypatch):
 def time(monkeypatch):
     """The host clock moves only when a test says so."""
     fake = FakeTime()
-    monkeypatch.setattr("lightning_throughput.clock.time", SimpleNamespace(perf_counter=lambda: fake.now))
+    monkeypatch.setattr("lightning_throughput.hardware.clock.time", SimpleNamespace(perf_counter=lambda: fake.now))
     return fake

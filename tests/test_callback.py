@@ -237,7 +237,7 @@ def test_bad_flops_cost_only_the_flops(flops):
         "batches.reading.Grid.read",
         "books.add_up",
         "flops.estimator.RowCosts",
-        "flops.lineage.Lineage.follow",
+        "flops.trace.lineage.Lineage.follow",
         "flops.cost_model.fit_polynomial",
         "metrics.reduce_record",
         "run.find_device",

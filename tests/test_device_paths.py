@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_throughput import ThroughputMFUCallback
-from lightning_throughput.clock import EventClock
+from lightning_throughput.hardware.clock import EventClock
 from tests.flops.test_prices import mlp, through
 from tests.helpers import PEAK, Batches, Module, fit, make_trainer, packed, padded, tokens
 

@@ -1,1 +1,1 @@
-"""FLOPs without a formula: operator prices, the observer and the cost model."""
+"""What a step costs in FLOPs: traced in a few observed steps, and predicted for the rest."""

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_throughput import torch_internals as internals
-from lightning_throughput.flops.observer import Observer
-from lightning_throughput.flops.work import CAUSAL, FULL, Band
+from lightning_throughput._torch import dispatch, operators
+from lightning_throughput.flops.trace.observer import Observer
+from lightning_throughput.flops.trace.work import CAUSAL, FULL, Band
 from lightning_throughput.options import check_integer
 
 _LARGEST_REAL_TENSOR = 2**26  # elements: a mask of up to 8,192 squared is built and read
@@ -30,7 +30,7 @@ def flops_per_token(config: Any, seq_len: int) -> float:
         inputs = _inputs(model, config, seq_len)
         observer = Observer()
         try:
-            with _Weightless(), internals.watching(observer), _FusedAttention(observer, config):
+            with _Weightless(), dispatch.watching(observer), _FusedAttention(observer, config):
                 model(**inputs)[0].sum().backward()
         except Exception as error:
             raise ValueError(
@@ -101,34 +101,34 @@ def _is_ghost(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 1 and not any(stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1)
 
 
-class _Weightless(internals.DispatchMode):
+class _Weightless(dispatch.DispatchMode):
     """Works out only the shapes of activations. Masks, positions and routing are small, and are computed for real."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs = internals.tensors_in([*args, *kwargs.values()])
+        inputs = operators.tensors_in([*args, *kwargs.values()])
         ghosts = [tensor for tensor in inputs if _is_ghost(tensor)]
-        in_place = internals.name_of(func).endswith("_") or "out" in kwargs
+        in_place = operators.name_of(func).endswith("_") or "out" in kwargs
         if in_place and _is_ghost(target := kwargs.get("out", args[0])):
             return target
-        if internals.is_view(func) and not ghosts:
+        if operators.is_view(func) and not ghosts:
             return func(*args, **kwargs)
         try:
-            meta_args, meta_kwargs = internals.tree_map(_on_meta, (args, kwargs))
+            meta_args, meta_kwargs = operators.tree_map(_on_meta, (args, kwargs))
             shapes = func(*meta_args, **meta_kwargs)
         except Exception:  # its shape depends on values, or it has no meta kernel
             return func(*args, **kwargs)
-        outputs = internals.tensors_in(shapes)
+        outputs = operators.tensors_in(shapes)
         only_shapes = any(tensor.is_floating_point() for tensor in ghosts) or any(
             tensor.numel() > _LARGEST_REAL_TENSOR for tensor in (*outputs, *ghosts)
         )
         if in_place or not only_shapes:
             return func(*args, **kwargs)
-        if internals.name_of(func) == "topk":  # a token's experts must differ, for some routers to count them all
+        if operators.name_of(func) == "topk":  # a token's experts must differ, for some routers to count them all
             axis = args[2] if len(args) > 2 else -1
             chosen = torch.arange(args[1], device="cpu").expand(shapes[1].movedim(axis, -1).shape)
             return _ghost(shapes[0]), chosen.movedim(-1, axis).contiguous()
-        return internals.tree_map(_stand_in, shapes)
+        return operators.tree_map(_stand_in, shapes)
 
 
 def _on_meta(value: Any) -> Any:
@@ -163,6 +163,6 @@ class _FusedAttention(TorchFunctionMode):
             if not self._window:
                 raise ValueError("its attention mask is too large to read at this length")
             band, mask = Band(self._window - 1, 0), None  # transformers builds a mask only for the windowed layers
-        with internals.unwatched():
+        with dispatch.unwatched():
             self._observer.works += self._observer.attention.dense(q, k, v, mask, band, passes=3)
         return (q.sum(-1, keepdim=True) + k.sum() + v.sum()).expand(*q.shape[:-1], v.shape[-1])

@@ -1,7 +1,6 @@
 """Chooses which steps to observe, and gives every step its FLOPs."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_throughput import torch_internals as internals
+from lightning_throughput._torch import autograd, dispatch
 from lightning_throughput.batches.counts import Batch, Lengths
 from lightning_throughput.batches.layout import Layout
 from lightning_throughput.batches.reading import on_host
 from lightning_throughput.flops.cost_model import CostModel, Sample
-from lightning_throughput.flops.observer import Observer
 from lightning_throughput.flops.rows import Cost, RowCosts
+from lightning_throughput.flops.trace.observer import Observer
 from lightning_throughput.notes import Notes
+from lightning_throughput.patching import Patches
 
 _FIRST_LOOKS = 2  # they fall in the warm-up, and so cost no measured step
 _SECOND_LOOK, _LONGEST_GAP = 53, 4099  # primes, so as not to keep time with a model's own cycles
@@ -59,12 +59,12 @@ class _TrainableWeights:
 
 class Estimator:
     def __init__(self, module: torch.nn.Module, notes: Notes) -> None:
-        internals.check_names()
+        dispatch.check_names()
         self._module, self._notes = module, notes
         self._trainable = _TrainableWeights(module.parameters())
         self._models: dict[Hashable, CostModel] = {}
-        self._watch = ExitStack()
-        self._nodes_created = internals.autograd_node_counter()
+        self._watch = Patches()
+        self._nodes_created = autograd.node_counter()
         self.observed_steps = 0
         self.float32_share = 0.0
         self._batches = self._nodes_before = 0
@@ -87,13 +87,13 @@ class Estimator:
         self._nodes_before = self._nodes_created()
         if not self._is_due(model, batch, step):
             return Ticket(model)
-        observer = Observer(packed=_is_packed(batch))
+        observer = Observer(self._module, packed=_is_packed(batch))
         model.saw_documents |= observer.attention.packed
-        self._watch.enter_context(internals.watching(observer))
+        dispatch.watch(observer, self._watch)
         return Ticket(model, observed=True, observer=observer)
 
     def stop(self) -> None:
-        self._watch.close()
+        self._watch.undo()
 
     def end(self, ticket: Ticket, batch: Batch, step: int, backwards: int, compiled: bool) -> Sequence[Any]:
         """Returns what `price` will need of the batch, still on its device."""
@@ -147,7 +147,7 @@ class Estimator:
         after_a_pause = step - self._last_observed > 16
         self.observed_steps += step != self._last_observed
         self._last_observed = step
-        if hidden := observer.hidden({id(weight): name for name, weight in self._module.named_parameters()}):
+        if hidden := observer.hidden():
             ticket.model.blind = True
             ticket.model.needs.cache_clear()
             self._notes.say(
@@ -156,6 +156,8 @@ class Estimator:
                 f"torch.utils.flop_counter.register_flop_formula, or {_REMEDY}",
             )
             return
+        for topic, cause in observer.remarks.items():
+            self._notes.say(topic, cause)
         works = observer.works
         ticket.rows = RowCosts(works, observer.recomputed, batch.grids)
         convolutions = [(work.flops, work.extents) for work in works if work.convolution]

@@ -9,8 +9,8 @@ import numpy as np
 from lightning_throughput.batches.counts import Lengths
 from lightning_throughput.batches.reading import Grid, on_host
 from lightning_throughput.batches.text import Text
-from lightning_throughput.flops.masks import from_first_column
-from lightning_throughput.flops.work import CAUSAL, FULL, Attention, Band, Work, document_lengths
+from lightning_throughput.flops.trace.masks import from_first_column
+from lightning_throughput.flops.trace.work import CAUSAL, FULL, Attention, Band, Work, document_lengths
 
 
 class Cost(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_throughput.clock import clock_for
+from lightning_throughput.hardware.clock import clock_for
 from lightning_throughput.hardware.peaks import Peak, rated_peak
 
 

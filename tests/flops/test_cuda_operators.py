@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lightning_throughput.flops.observer import Observer
+from lightning_throughput.flops.trace.observer import Observer
 from tests.flops.test_prices import PAIR, K, Q
 
 aten = torch.ops.aten

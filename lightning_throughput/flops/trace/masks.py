@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lightning_throughput.flops.work import FULL, Band, Pattern, document_lengths
+from lightning_throughput.flops.trace.work import FULL, Band, Pattern, document_lengths
 
 Rows = Callable[[int, int], torch.Tensor]  # the allowed pairs of some queries, as bool[batch or 1, queries, keys]
 

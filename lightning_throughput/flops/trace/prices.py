@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_throughput import torch_internals as internals
-from lightning_throughput.flops.attention import AttentionPricer, is_attention
-from lightning_throughput.flops.work import FULL, HiddenWorkError, Work
+from lightning_throughput._torch import operators
+from lightning_throughput.flops.trace.attention import AttentionPricer, is_attention
+from lightning_throughput.flops.trace.work import FULL, HiddenWorkError, Work
 
 _SOUNDS_HEAVY = re.compile(
     r"attention|attn|matmul|gemm|(^|_)(b|s?g|add|addb|sp)?mm(_|$)|(^|_)linear(_|$)"
@@ -43,13 +43,13 @@ def price(
     own, formula = _own_price(op), _registered_formula(op)
     try:
         if formula and (own is None or op.namespace not in ("aten", "higher_order", "torch_attn")):
-            operands = internals.tensors_in(args)[1 if "add" in internals.name_of(op) else 0 :][:2]
+            operands = operators.tensors_in(args)[1 if "add" in operators.name_of(op) else 0 :][:2]
             if op.namespace == "aten" and any(x.layout != torch.strided or x.is_nested for x in operands):
                 return [_irregular_matmul(*operands)]
             return [_matmul(formula(*args, **kwargs, out_val=out), *operands)]
         if own is is_attention:
             return attention.price(op, args, kwargs, value)
-        works = own(Call(args, internals.named_arguments(op, args, kwargs), out, value, attention))
+        works = own(Call(args, operators.named_arguments(op, args, kwargs), out, value, attention))
         return works if isinstance(works, list) else [works]
     except Exception as error:
         raise HiddenWorkError(f"{op.name()}, whose price failed with {error!r}") from error
@@ -57,7 +57,7 @@ def price(
 
 def _registered_formula(op: Any) -> Any:
     """torch's matmul formulas, and those that users add with `register_flop_formula`."""
-    return _flop_registry().get(internals.packet_of(op))
+    return _flop_registry().get(operators.packet_of(op))
 
 
 @cache
@@ -69,7 +69,7 @@ def _flop_registry() -> dict[Any, Any]:
 
 @cache
 def _own_price(op: Any) -> Any:
-    name = internals.name_of(op)
+    name = operators.name_of(op)
     if is_attention(op):
         return is_attention
     if op.namespace == "transformers" and name in ("grouped_mm_fallback", "grouped_mm_fallback_backward"):
@@ -79,7 +79,7 @@ def _own_price(op: Any) -> Any:
 
 @cache
 def _sounds_heavy(op: Any) -> bool:
-    name = internals.name_of(op)
+    name = operators.name_of(op)
     return bool(_SOUNDS_HEAVY.search(name)) and not _LIGHT.search(name)
 
 
@@ -92,7 +92,7 @@ def _matmul(flops: float, a: Any = None, b: Any = None) -> Work:
 
 def _irregular_matmul(a: Any, b: Any) -> Work:
     if a.is_nested:
-        pairs = zip(internals.nested_shapes(a), internals.nested_shapes(b))
+        pairs = zip(operators.nested_shapes(a), operators.nested_shapes(b))
         return Work(sum(2 * math.prod(left) * right[-1] for left, right in pairs))
     if a.layout != torch.strided:
         return Work(2 * _stored(a) * b.shape[-1])
@@ -178,7 +178,7 @@ def _fused_encoder(call: Call) -> list[Work]:
         named[name].numel() for name in ("qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2") if name in named
     )
     if x.is_nested:
-        lengths = [length for length, _ in internals.nested_shapes(x)]
+        lengths = [length for length, _ in operators.nested_shapes(x)]
         return [Work(sum(2 * length * weights + 4 * size * length**2 for length in lengths))]
     only_pads = mask is None or named.get("mask_type") == 1
     mask = None if only_pads else call.value(mask) == 0  # here, true means masked

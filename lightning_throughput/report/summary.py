@@ -53,7 +53,7 @@ class RunSummary:
     benchmark: list[dict[str, float]] = field(default_factory=list)
 
     def __str__(self) -> str:
-        from lightning_throughput.summary.text import render
+        from lightning_throughput.report.text import render
 
         return render(self)
 

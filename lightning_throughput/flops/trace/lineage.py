@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from lightning_throughput import torch_internals as internals
+from lightning_throughput._torch import autograd, operators
 
 COPIES = {"_to_copy", "to", "clone", "contiguous", "cat", "stack", "_unsafe_view", "convert_element_type"}
 _NO_READ = re.compile(r"_like$|^new_|^record_stream$|^is_|^sym_")
@@ -57,14 +57,14 @@ class Lineage:
         """Returns whether the operator took a weight matrix."""
         storages = [self._register(tensor) for tensor in inputs]
         weights = self._weights_among(storages)
-        name = internals.name_of(op)
-        only_moves = internals.is_view(op) or name in COPIES
+        name = operators.name_of(op)
+        only_moves = operators.is_view(op) or name in COPIES
         if weights and not only_moves and not _NO_READ.search(name):
             self._read |= weights
             self._multiplied |= weights if priced else set()
         if forward:
             self._from_forward.update(storages)
-        for storage in map(internals.storage_of, outputs):
+        for storage in map(operators.storage_of, outputs):
             if storage not in storages:  # fresh memory, perhaps at the address of something that has gone
                 self._weights_in[storage] = weights if only_moves else frozenset()
             elif not name.endswith("_"):
@@ -79,13 +79,13 @@ class Lineage:
         self._multiplied |= weights
 
     def needs_no_gradient(self, inputs: list[torch.Tensor]) -> bool:
-        return all(internals.storage_of(tensor) in self._from_forward for tensor in inputs)
+        return all(operators.storage_of(tensor) in self._from_forward for tensor in inputs)
 
     def in_backward(self, node: Any, priced: bool) -> None:
         if _is_plain_weight(getattr(node, "variable", None)):
             self._trained.add(self._register(node.variable))
-        elif function := internals.custom_function(node):
-            inputs = internals.differentiable_inputs(node)
+        elif function := autograd.custom_function(node):
+            inputs = autograd.differentiable_inputs(node)
             takes_q_k_v = sum(axes >= 3 for axes, _ in inputs) >= 3
             named_so = bool(re.search("Attn|[aA]ttention", function.__name__))
             seen = self._functions.setdefault(function, _Function(takes_q_k_v or named_so))
@@ -111,7 +111,7 @@ class Lineage:
         return frozenset().union(*(self._weights_in.get(storage, ()) for storage in storages))
 
     def _register(self, tensor: torch.Tensor) -> int:
-        storage = internals.storage_of(tensor)
+        storage = operators.storage_of(tensor)
         if storage not in self._weights and _is_plain_weight(tensor):
             self._weights[storage] = id(tensor)
             self._weights_in[storage] = frozenset([storage])
@@ -120,4 +120,4 @@ class Lineage:
 
 def _is_plain_weight(value: Any) -> bool:
     """Subclasses such as DTensor unwrap themselves, and we never see an operator take them."""
-    return is_weight_matrix(value) and not internals.dispatches_itself(type(value))
+    return is_weight_matrix(value) and not operators.dispatches_itself(type(value))

@@ -10,8 +10,8 @@ from lightning_throughput import metrics
 from lightning_throughput.history import History
 from lightning_throughput.metrics import Interval, RankSums
 from lightning_throughput.record import BACKWARD, COLUMN, FORWARD
-from lightning_throughput.summary.data import BREAKDOWN, Finding, RunSummary, Setup
-from lightning_throughput.summary.text import duration
+from lightning_throughput.report.summary import BREAKDOWN, Finding, RunSummary, Setup
+from lightning_throughput.report.text import duration
 
 _LEAST_GAIN = 0.10
 

@@ -5,8 +5,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from lightning_throughput.summary.data import BREAKDOWN, RunSummary
-from lightning_throughput.summary.text import number
+from lightning_throughput.report.summary import BREAKDOWN, RunSummary
+from lightning_throughput.report.text import number
 
 # Useful work in blues, waste in warm colours, pauses in greys.
 _COLOURS = {

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from lightning_throughput import torch_internals as internals
-from lightning_throughput.flops import prices
-from lightning_throughput.flops.attention import AttentionPricer
-from lightning_throughput.flops.lineage import COPIES, is_weight_matrix, multiplies_matrices
-from lightning_throughput.flops.work import HiddenWorkError, Work
+from lightning_throughput._torch import compiler, operators
+from lightning_throughput.flops.trace import prices
+from lightning_throughput.flops.trace.attention import AttentionPricer
+from lightning_throughput.flops.trace.lineage import COPIES, is_weight_matrix, multiplies_matrices
+from lightning_throughput.flops.trace.work import HiddenWorkError, Work
 
 _DTYPES = {
     **{"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16},
@@ -75,7 +75,7 @@ def _graph(definition: Any) -> _Graph:
             path = ast.unparse(expression.func) if isinstance(expression, ast.Call) else ""
             op = _evaluate(expression.func, {}) if path.startswith("torch.ops.") else None
             nodes[target.id] = _Node(
-                expression, _annotation(statement), sources, op if internals.is_operator(op) else None
+                expression, _annotation(statement), sources, op if operators.is_operator(op) else None
             )
     subgraphs = {item.name: _graph(item) for item in definition.body if isinstance(item, ast.ClassDef)}
     results: Any = forward.body[-1]
@@ -113,7 +113,7 @@ class _Run:
             if node.op is None:
                 continue
             takes_weights = bool(weights.intersection(node.sources))
-            if takes_weights and (internals.is_view(node.op) or internals.name_of(node.op) in COPIES):
+            if takes_weights and (operators.is_view(node.op) or operators.name_of(node.op) in COPIES):
                 weights.add(name)
             elif node.op.namespace == "higher_order" or prices.is_priced(node.op):
                 for work, recomputed in self._node_works(name, node, attention, takes_weights):
@@ -125,19 +125,19 @@ class _Run:
         self, name: str, node: _Node, attention: AttentionPricer, takes_weights: bool
     ) -> Iterator[tuple[Work, bool]]:
         call: Any = node.expression
-        op, args = internals.unwrapped(node.op, [_evaluate(arg, self) for arg in call.args])
+        op, args = operators.unwrapped(node.op, [_evaluate(arg, self) for arg in call.args])
         kwargs = {keyword.arg: _evaluate(keyword.value, self) for keyword in call.keywords}
         branches = [arg for arg in args if isinstance(arg, _Function)]
         if prices.is_priced(op):
             out = self[name] if node.annotation else None
             yield from ((work, False) for work in prices.price(op, args, kwargs, out, attention, self._contents))
         elif "kernel_idx" in kwargs:
-            if kernel := multiplies_matrices(internals.traced_triton_kernel(kwargs["kernel_idx"])):
+            if kernel := multiplies_matrices(compiler.traced_triton_kernel(kwargs["kernel_idx"])):
                 raise HiddenWorkError(kernel)
         elif branches:
             costs = [list(branch.works(args[2:], attention, self._contents)) for branch in branches]
             totals = {sum(work.flops for work, _ in cost) for cost in costs}
-            if totals != {0} and (len(totals) > 1 or internals.name_of(op) not in ("cond", "invoke_subgraph")):
+            if totals != {0} and (len(totals) > 1 or operators.name_of(op) not in ("cond", "invoke_subgraph")):
                 raise HiddenWorkError(f"torch.{op.name()} in a compiled graph")
             yield from costs[0]
         elif prices.may_hide_work(op, takes_weights):
@@ -169,7 +169,7 @@ class _Run:
         for earlier in reversed(nodes):
             if earlier not in needed:
                 continue
-            if nodes[earlier].op and internals.name_of(nodes[earlier].op) == "sym_size":  # it needs no contents
+            if nodes[earlier].op and operators.name_of(nodes[earlier].op) == "sym_size":  # it needs no contents
                 self._values[earlier] = _evaluate(nodes[earlier].expression, self)
             else:
                 needed.update(nodes[earlier].sources)
@@ -179,7 +179,7 @@ class _Run:
                 op = node.op
                 if op and (op.namespace not in ("aten", "prims") or prices.is_priced(op) or _RANDOM.search(op.name())):
                     raise HiddenWorkError(f"a compiled graph whose attention mask depends on {op.name()}")
-                if op and internals.name_of(op).endswith("_"):  # in place, perhaps on an input
+                if op and operators.name_of(op).endswith("_"):  # in place, perhaps on an input
                     changed = cast(Any, node.expression).args[0].id
                     values[changed] = values[changed].clone()
                 values[earlier] = _evaluate(node.expression, values)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from lightning_throughput.summary.data import BREAKDOWN, RunSummary, Setup
+from lightning_throughput.report.summary import BREAKDOWN, RunSummary, Setup
 
 _WIDTH = 80
 _UNITS = ("tokens", "loss_tokens", "frames", "samples")

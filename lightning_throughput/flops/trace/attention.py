@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_throughput import torch_internals as internals
-from lightning_throughput.flops.masks import Rows, allowed, pattern_of
-from lightning_throughput.flops.work import FULL, Attention, Band, Pattern, Work
+from lightning_throughput._torch import operators
+from lightning_throughput.flops.trace.masks import Rows, allowed, pattern_of
+from lightning_throughput.flops.trace.work import FULL, Attention, Band, Pattern, Work
 
 _FLEX_BLOCK_MASK = {"flex_attention": (4, 8), "flex_attention_backward": (9, 13)}  # the mask's and its buffers' places
 _TOKENS_FIRST = ("_flash_attention", "_efficient_attention")  # [batch, tokens, heads, size]; others put heads first
@@ -17,7 +17,7 @@ _HEADS_FIRST = ("_scaled_dot_product_", "_cudnn_attention")
 
 
 def is_attention(op: Any) -> bool:
-    name = internals.name_of(op)
+    name = operators.name_of(op)
     if op.namespace == "aten":
         return name.startswith(_TOKENS_FIRST + _HEADS_FIRST)
     if op.namespace == "higher_order":
@@ -35,11 +35,11 @@ class AttentionPricer:
         self._flex_patterns: dict[Any, list[Pattern]] = {}
 
     def price(self, op: Any, args: Any, kwargs: dict[str, Any], value: Callable[[Any], Any]) -> list[Work]:
-        name = internals.name_of(op)
+        name = operators.name_of(op)
         passes = 2 if "backward" in name or "bwd" in name else 1
         if name in _FLEX_BLOCK_MASK:
             return self._flex(args, *_FLEX_BLOCK_MASK[name], passes, value)
-        named = internals.named_arguments(op, args, kwargs)
+        named = operators.named_arguments(op, args, kwargs)
 
         def argument(*names: str) -> Any:
             return next((named[name] for name in names if named.get(name) is not None), None)
@@ -93,7 +93,7 @@ class AttentionPricer:
 
             return rows_of
 
-        key = internals.storage_of(blocks), rows, queries, keys  # all layers share a few block masks
+        key = operators.storage_of(blocks), rows, queries, keys  # all layers share a few block masks
         if key not in self._flex_patterns:
             self._flex_patterns[key] = self._patterns(head, blocks.shape[1], rows, queries, keys)
         return _works(q, k, v, passes, self._flex_patterns[key])
@@ -138,7 +138,7 @@ def _works(q: Any, k: Any, v: Any, passes: int, patterns: list[Pattern]) -> list
 
 
 def _nested_bounds(tensor: Any) -> np.ndarray:
-    return np.cumsum([0] + [shape[-2] for shape in internals.nested_shapes(tensor)])
+    return np.cumsum([0] + [shape[-2] for shape in operators.nested_shapes(tensor)])
 
 
 def _variable_length(q: Any, v: Any, passes: int, band: Band, q_bounds: Any, k_bounds: Any) -> Work:

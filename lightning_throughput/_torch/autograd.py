@@ -1,0 +1,66 @@
+"""Questions about the autograd graph, and about the backward pass that is running."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def backward_node() -> Any:
+    """The node whose backward is running, or None outside a backward pass."""
+    return _C._current_autograd_node()
+
+
+def node_counter() -> Callable[[], int]:
+    """Returns a function that tells how many autograd nodes this thread has created."""
+    return _C._autograd._get_sequence_nr
+
+
+def creation_order(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def custom_function(node: Any) -> type | None:
+    """The `autograd.Function` that a node belongs to, unless it is one of torch's own."""
+    function = getattr(node, "_forward_cls", None)
+    return None if function is None or function.__module__.startswith("torch.") else function
+
+
+def first_input_shape(node: Any) -> tuple[int, ...]:
+    source, index = node.next_functions[0]
+    return tuple(source._input_metadata[index].shape)
+
+
+def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
+    """None if the tensor was not saved, or if fetching it would run a hook, such as checkpointing's recomputation."""
+    if getattr(node, f"_raw_saved_{name}").unpack_hook is not None:
+        return None
+    return getattr(node, f"_saved_{name}")
+
+
+def saved_integer(node: Any, name: str) -> int:
+    value = getattr(node, f"_saved_{name}")
+    return value - 2**64 if value >= 2**63 else value  # negative numbers come back unsigned
+
+
+def differentiable_inputs(node: Any) -> list[tuple[int, Any]]:
+    """For each input of a node's forward: its number of axes, and the leaf that it is a cast or view of, if any."""
+    inputs = []
+    for source, index in node.next_functions:
+        if source is not None:
+            axes = len(source._input_metadata[index].shape)
+            while source.name().startswith(("ToCopy", "TBackward", "Transpose", "Permute", "View", "Clone")):
+                source = source.next_functions[0][0]
+            inputs.append((axes, getattr(source, "variable", None)))
+    return inputs
+
+
+def is_rerunning_forward(node: Any) -> bool:
+    """Whether this point of a backward pass belongs to activation checkpointing's second forward."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    if "Checkpoint" in node.name() or (hooks and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")):
+        return True
+    # create_graph=True also turns gradients on in backward, but it keeps the graph.
+    return torch.is_grad_enabled() and not _C._autograd._get_current_graph_task_keep_graph()

@@ -1,0 +1,63 @@
+"""Intercepting the calls of a module without a forward hook.
+
+Hooks are pickled and copied with their module, switch off fast paths, and are traced into compiled graphs. The slot
+that `Module.compile` fills has none of these faults: torch drops it from a pickle, and Dynamo steps over it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from lightning_throughput.patching import Wrapper, make_wrapper
+
+_SLOT = "_compiled_call_impl"
+
+
+class Interceptor:
+    """While it is attached, a call of the module goes to `around(call, *args, **kwargs)`."""
+
+    def __init__(self, module: Module, around: Callable[..., Any]) -> None:
+        self._attributes = vars(module)  # `setattr` on a compiled module would reach the one inside it
+        self._compiled_call = self._attributes.get(_SLOT)
+        self._wrapper = make_wrapper(around, self._compiled_call or module._call_impl, replaced=self._compiled_call)
+
+    def attach(self) -> None:
+        if self._attributes.get(_SLOT) is self._compiled_call:
+            self._attributes[_SLOT] = self._wrapper
+
+    def detach(self) -> None:
+        if self._attributes.get(_SLOT) is not self._wrapper:
+            return
+        if self._compiled_call is None:
+            del self._attributes[_SLOT]
+        else:
+            self._attributes[_SLOT] = self._compiled_call
+
+
+def is_compiled(module: Module) -> bool:
+    call = vars(module).get(_SLOT)
+    while isinstance(call, Wrapper):
+        call = call.replaced
+    return call is not None or "_orig_mod" in module._modules
+
+
+def uncompiled(module: Module) -> Module:
+    return module._modules.get("_orig_mod") or module
+
+
+def dynamo_would_trace_interceptor(module: Module) -> bool:
+    """Dynamo goes straight to `forward` unless something stands in the way."""
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    has_hooks = has_hooks or module._backward_hooks or module._backward_pre_hooks
+    has_own_call = type(module).__call__ is not Module.__call__ or "forward" in vars(module)
+    return bool(has_hooks or has_own_call or torch.nn.modules.module._has_any_global_hook())
+
+
+def own_parameters(module: Module) -> list[torch.Tensor]:
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def child_count(module: Module) -> int:
+    return len(module._modules)

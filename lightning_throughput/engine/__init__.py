@@ -1,0 +1,1 @@
+"""The measuring itself, for any training framework. Start at `monitor.py`."""

@@ -1,0 +1,1 @@
+"""PyTorch Lightning. Start at `callback.py`."""

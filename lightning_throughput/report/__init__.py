@@ -1,0 +1,1 @@
+"""The summary of a run: its data, findings, file, text and picture."""

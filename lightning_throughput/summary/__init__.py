@@ -1,1 +1,0 @@
-"""The account of a run: its data, findings, text and picture."""
