@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_throughput.batches.counts import BatchCounts
-    from lightning_throughput.callback import ThroughputMFUCallback
+    from lightning_throughput.counting.custom import BatchCounts
     from lightning_throughput.flops.config import flops_per_token
     from lightning_throughput.hardware.peaks import peak_flops
-    from lightning_throughput.report.summary import Finding, RunSummary
+    from lightning_throughput.integrations.lightning.callback import ThroughputMFUCallback
+    from lightning_throughput.report.data import Finding
+    from lightning_throughput.report.summary import RunSummary
     from lightning_throughput.sampler import LengthAwareSampler
 
 __all__ = [
@@ -23,11 +24,11 @@ __all__ = [
 
 # Loaded on first use, so that `lightning-throughput report` does not wait seconds for torch.
 _HOMES = {
-    "BatchCounts": "batches.counts",
-    "Finding": "report.summary",
+    "BatchCounts": "counting.custom",
+    "Finding": "report.data",
     "LengthAwareSampler": "sampler",
     "RunSummary": "report.summary",
-    "ThroughputMFUCallback": "callback",
+    "ThroughputMFUCallback": "integrations.lightning.callback",
     "flops_per_token": "flops.config",
     "peak_flops": "hardware.peaks",
 }

@@ -23,6 +23,7 @@ class Messages:
         self._is_first_rank = True
         self._claim: Callable[[str], bool] = lambda topic: True
         self._held_back: list[str] = []
+        self._errors: set[str] = set()
 
     def share_between_ranks(self, is_first_rank: bool, claim: Callable[[str], bool]) -> None:
         """From now on only rank 0 warns at once. Others wait for `flush`, and keep quiet if a rank has warned by then.
@@ -38,13 +39,14 @@ class Messages:
         if topic in self._warned:
             return
         self._warned.add(topic)
+        self._held_back.append(topic)
         if self._is_first_rank:
-            self._claim(topic)
-            _warn(self.notes[topic])
-        else:
-            self._held_back.append(topic)
+            self.flush()
 
     def failed(self, what: str, error: Exception) -> None:
+        if repr(error) in self._errors:  # one fault may show in several places
+            return
+        self._errors.add(repr(error))
         self.say(f"{what} failed", f"{error!r}. Training goes on without the figures that need it")
 
     def attempt(self, what: str, function: Callable[..., T], *args: Any) -> T | None:

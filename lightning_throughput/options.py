@@ -1,14 +1,19 @@
 """The callback's arguments, checked."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from lightning_throughput.units import RESERVED_NAMES
+
 
 @dataclass(frozen=True)
 class Options:
+    """See `ThroughputMFUCallback` for what each one means."""
+
     count: Callable[[Any], Any] | None = None
     flops: Callable[[Any], Any] | None = None
     flops_per_token: float | None = None
@@ -19,8 +24,11 @@ class Options:
     window: int = 1
     benchmark_steps: int | None = None
     verbose: bool = True
+    units: Mapping[str, Callable[[Any], Any] | None] | None = None
 
     def __post_init__(self) -> None:
+        if self.units is not None:
+            _check_units(self.units)
         for name, result in (("count", "BatchCounts"), ("flops", "its FLOPs")):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(f"{name} must be a function from a batch to {result}, not {value!r}")
@@ -45,6 +53,28 @@ class Options:
                 check_integer(name, value, least)
         if not isinstance(self.verbose, int):
             raise TypeError(f"verbose must be True or False, not {self.verbose!r}")
+
+    @property
+    def flops_source(self) -> str:
+        if self.flops:
+            return "flops="
+        return "flops_per_token=" if self.flops_per_token else "observation"
+
+
+def _check_units(units: Any) -> None:
+    if not isinstance(units, Mapping):
+        raise TypeError(f"units must be a dict from a name to a function of the batch, or to None, not {units!r}")
+    for name, function in units.items():
+        # The name becomes part of a key in every logger, and some allow no more than this.
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+            raise ValueError(f"a unit's name must be a letter followed by letters, digits or underscores, not {name!r}")
+        if name in RESERVED_NAMES:
+            raise ValueError(
+                f"{name!r} is counted already, so a unit needs another name. To replace a count, pass count= or "
+                'return it from training_step under "throughput"'
+            )
+        if function is not None and not callable(function):
+            raise TypeError(f"units[{name!r}] must be a function of the batch, or None, not {function!r}")
 
 
 def check_integer(name: str, value: Any, least: int | None = None) -> None:

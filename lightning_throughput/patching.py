@@ -10,12 +10,15 @@ from typing import Any
 _MISSING = object()
 
 
-class Wrapper(partial):  # type: ignore[type-arg]
+class Wrapper(partial):
     """Calls `around(original, *args, **kwargs)`. Pickled or deep-copied, it turns back into what it replaced."""
 
     replaced: Any
+    method: tuple[Any, str] | None = None  # the instance and name, if what it replaced came from the class
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.method:  # a decorated method may not know its own name, and then cannot be pickled
+            return getattr, self.method
         return operator.getitem, ([self.replaced], 0)
 
 
@@ -38,7 +41,10 @@ class Patches:
     def wrap(self, instance: Any, name: str, around: Callable[..., Any]) -> None:
         """Send calls of `instance.name` to `around(original, *args, **kwargs)`."""
         original = getattr(instance, name)
-        self.replace(instance, name, make_wrapper(around, original, replaced=original))
+        wrapper = make_wrapper(around, original, replaced=original)
+        if name not in vars(instance):
+            wrapper.method = instance, name
+        self.replace(instance, name, wrapper)
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _MISSING)

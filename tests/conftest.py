@@ -1,9 +1,9 @@
 import logging
-from types import SimpleNamespace
 
 import pytest
 import torch
 
+from lightning_throughput import ThroughputMFUCallback
 from tests.helpers import FakeTime
 
 
@@ -28,5 +28,5 @@ def isolated(tmp_path, monkeypatch):
 def time(monkeypatch):
     """The host clock moves only when a test says so."""
     fake = FakeTime()
-    monkeypatch.setattr("lightning_throughput.hardware.clock.time", SimpleNamespace(perf_counter=lambda: fake.now))
+    monkeypatch.setattr(ThroughputMFUCallback, "machine", fake)
     return fake

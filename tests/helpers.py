@@ -9,6 +9,8 @@ import torch
 from lightning.pytorch.loggers import Logger
 
 from lightning_throughput import ThroughputMFUCallback
+from lightning_throughput.hardware.clock import HostClock
+from lightning_throughput.hardware.machine import Machine
 
 ROOT = Path(__file__).parents[1]
 PEAK = 1e9
@@ -20,11 +22,21 @@ QUIET = {
 }
 
 
-class FakeTime:
+class FakeTime(Machine):
+    """A machine whose clock moves only when a test says so."""
+
     now = 0.0
 
     def spend(self, seconds):
         self.now += seconds
+
+    def host_seconds(self):
+        return self.now
+
+    def clock(self, device):
+        clock = HostClock()
+        clock.mark = self.host_seconds
+        return clock
 
 
 class Rows(Logger):

@@ -1,6 +1,9 @@
-"""Tiny transformers models, and their FLOPs worked out by hand."""
+"""Tiny language models, and their FLOPs worked out by hand."""
 
+import torch
+import torch.nn.functional as F
 import transformers as T
+from torch import nn
 
 WIDTH, INNER, HEADS, KV_HEADS, HEAD, LAYERS, VOCAB = 32, 64, 4, 2, 8, 2, 100
 SIZES = {
@@ -56,3 +59,21 @@ def lora_flops(positions, pairs):
 
 def lm_loss(net, batch):
     return net(**{"labels": batch["input_ids"], **batch}).loss
+
+
+class Tiny(nn.Module):
+    """A language model that owes nothing to transformers."""
+
+    def __init__(self):
+        super().__init__()
+        self.where, self.words = nn.Embedding(64, 16), nn.Embedding(100, 16)
+        self.mix, self.out = nn.Linear(16, 16), nn.Linear(16, 100)
+
+    def forward(self, idx):
+        x = self.where(torch.arange(idx.shape[1])) + self.words(idx)
+        q = self.mix(x)[:, None]
+        return self.out(F.scaled_dot_product_attention(q, q, q, is_causal=True)[:, 0])
+
+
+def next_token_loss(net, batch):
+    return F.cross_entropy(net(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())

@@ -23,8 +23,10 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from lightning_throughput import BatchCounts, ThroughputMFUCallback
-from tests.flops.test_prices import mlp, through
-from tests.helpers import PEAK, ROOT, Batches, Module, Rows, fit, make_trainer, our_warnings, tokens
+from tests.faults import STAGES, broken
+from tests.flops.test_prices import mlp
+from tests.helpers import PEAK, ROOT, Batches, Module, Rows, fit, make_trainer, our_warnings, padded, tokens
+from tests.models import llama, lm_loss
 from tests.test_rates import taking
 
 BATCHES = [tokens(2, 8)] * 10
@@ -230,24 +232,10 @@ def test_bad_flops_cost_only_the_flops(flops):
     assert (run.summary.totals["flops"], run.summary.totals["tokens"]) == (None, 160)
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        "batches.counts.find_layout",
-        "batches.reading.Grid.read",
-        "books.add_up",
-        "flops.estimator.RowCosts",
-        "flops.trace.lineage.Lineage.follow",
-        "flops.cost_model.fit_polynomial",
-        "metrics.reduce_record",
-        "run.find_device",
-        "run.summarize",
-        "adapter.Loop.hints",
-    ],
-)
-def test_a_fault_in_our_code_is_one_warning(monkeypatch, target):
-    monkeypatch.setattr(f"lightning_throughput.{target}", lambda *args, **kwargs: 1 / 0)
-    run = fit(Module(mlp(), through(4, 16)), BATCHES)
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_fault_in_our_code_is_one_warning(stage):
+    with broken(stage):
+        run = fit(Module(llama(), lm_loss), [padded([8, 5])] * 10)
     (message,) = run.warnings
     assert "ZeroDivisionError" in message and run.trainer.global_step == 10
 

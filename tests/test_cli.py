@@ -15,7 +15,7 @@ from tests.helpers import ROOT, fit, padded
 from tests.models import llama
 from tests.test_rates import taking
 
-FIRST_FORMAT = Path(__file__).parent / "summary" / "format_1.json"
+FIRST_FORMAT = Path(__file__).parent / "report" / "format_1.json"
 
 
 def command(*args):
@@ -83,7 +83,7 @@ def test_runs_side_by_side(runs, capsys, picture):
 def test_the_first_format_opens_whole(encoding):
     Path("copy.json").write_text(FIRST_FORMAT.read_text(), encoding=encoding, newline="\r\n")
     stored = json.loads(FIRST_FORMAT.read_text())
-    assert json.loads(RunSummary.load("copy.json").to_json()) == stored
+    assert json.loads(RunSummary.load("copy.json").to_json()) == {**stored, "version": 2, "headline": "tokens"}
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_the_first_format_opens_whole(encoding):
         (lambda text: text[:200], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: "[]", "damaged"),
-        (lambda text: text.replace('"compute"', '"other name"'), "it has no 'compute'"),
+        (lambda text: text.replace('"findings"', '"other name"'), "it has no 'findings'"),
         (lambda text: text.replace('"wall_seconds": ', '"wall_seconds": "x", "steps": '), "damaged"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, newer"),
+        (lambda text: text.replace('"version": 1', '"version": 99'), "version 99, newer"),
     ],
 )
 def test_a_bad_summary_names_its_fault(change, message):

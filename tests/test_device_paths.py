@@ -1,21 +1,28 @@
 """What a GPU would do, against fakes: a device that runs behind the host, and tensors that tell when they are read."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_throughput import ThroughputMFUCallback
 from lightning_throughput.hardware.clock import EventClock
+from lightning_throughput.hardware.machine import Machine
 from tests.flops.test_prices import mlp, through
 from tests.helpers import PEAK, Batches, Module, fit, make_trainer, packed, padded, tokens
+from tests.models import llama, lm_loss
 
 
-class Gpu:
+class Gpu(Machine):
     """The host queues work and runs ahead, by three seconds of it at most."""
 
     def __init__(self):
         self.host = self.busy_until = 0.0
         self.waits, self.events = [], 0
+
+    def clock(self, device):
+        return EventClock(device)
 
     def run_on_host(self, seconds):
         self.host += seconds
@@ -49,7 +56,7 @@ def gpu(monkeypatch):
     fake = Gpu()
     monkeypatch.setattr(torch.cuda, "Event", fake.event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    monkeypatch.setattr("lightning_throughput.run.clock_for", EventClock)
+    monkeypatch.setattr(ThroughputMFUCallback, "machine", fake)
     return fake
 
 
@@ -73,27 +80,42 @@ def test_the_host_waits_only_at_log_steps_and_events_are_reused(gpu):
     assert gpu.events < 6 * 2 * 256
 
 
-def test_no_value_of_a_device_tensor_is_read_between_log_steps(monkeypatch):
-    class Reads(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
-                steps.add(trainer.global_step)
-            return func(*args, **(kwargs or {}))
-
+@pytest.mark.parametrize("has_model", [False, True])
+def test_no_value_of_a_tensor_is_read_between_log_steps(monkeypatch, has_model):
     def telling(method):
-        return lambda tensor, *args, **kwargs: steps.add(trainer.global_step) or method(tensor, *args, **kwargs)
+        def told(tensor, *args, **kwargs):
+            if "lightning_throughput" in sys._getframe(1).f_globals["__name__"]:
+                steps.add(trainer.global_step)
+            return method(tensor, *args, **kwargs)
+
+        return told
 
     steps = set()
-    monkeypatch.setattr("lightning_throughput.batches.reading._array", lambda tensor: tensor)
-    monkeypatch.setattr("lightning_throughput.batches.reading.Grid.is_on_host", lambda grid: False)
-    monkeypatch.setattr("lightning_throughput.batches.shelf.Shelf.put", lambda *_: False)
-    monkeypatch.setattr(
-        "lightning_throughput.meter.Meter._on_device", property(lambda _: True, lambda *_: None), raising=False
-    )
-    for name in ("numpy", "tolist", "cpu"):
+    for name in ("numpy", "tolist", "cpu", "item", "__bool__", "__int__", "__float__", "__index__", "__array__"):
         monkeypatch.setattr(torch.Tensor, name, telling(getattr(torch.Tensor, name)))
     trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), log_every_n_steps=20)
-    with Reads():
-        trainer.fit(Module(mlp(), through(4, 16)), Batches([padded([8, 5], prompt=3), packed([8], [8])] * 20))
+    module = Module(llama(), lm_loss) if has_model else Module(mlp(), through(4, 16))
+    trainer.fit(module, Batches([padded([8, 5], prompt=3), packed([3, 5], [8])] * 20))
     assert steps - {0, 1, 2} == {20, 40}  # the first two steps are observed
-    assert trainer.logger["seen/loss_tokens"] == [210, 420]
+    assert trainer.logger["seen/loss_tokens"] == [200, 400]
+
+
+@pytest.mark.parametrize(
+    "batch", [padded([8, 5], prompt=3), packed([3, 5], [8]), tokens(2, 8)], ids=["padded", "packed", "plain"]
+)
+@pytest.mark.parametrize("options", [{}, {"flops_per_token": 1e6}], ids=["observed", "by names"])
+def test_a_batch_costs_at_most_four_launches(batch, options):
+    class Launches(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if not func.is_view and 5 <= trainer.global_step < 15:
+                self.count += 1
+            return func(*args, **(kwargs or {}))
+
+    launched = []
+    for callbacks in ([], [ThroughputMFUCallback(peak_flops=PEAK, verbose=False, **options)]):
+        trainer, mode = make_trainer(*callbacks, log_every_n_steps=50), Launches()
+        mode.count = 0
+        with mode:
+            trainer.fit(Module(llama(), lm_loss), Batches([batch] * 20))
+        launched.append(mode.count)
+    assert 0 < launched[1] - launched[0] <= 4 * 10

@@ -40,6 +40,14 @@ def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
     return getattr(node, f"_saved_{name}")
 
 
+def saved_tensors(node: Any, name: str) -> list[torch.Tensor]:
+    """As `saved_tensor`, for a list. Empty if any of them cannot be had."""
+    if any(raw.unpack_hook is not None for raw in getattr(node, f"_raw_saved_{name}")):
+        return []
+    tensors = getattr(node, f"_saved_{name}")
+    return [] if any(tensor is None for tensor in tensors) else list(tensors)
+
+
 def saved_integer(node: Any, name: str) -> int:
     value = getattr(node, f"_saved_{name}")
     return value - 2**64 if value >= 2**63 else value  # negative numbers come back unsigned

@@ -59,5 +59,10 @@ def own_parameters(module: Module) -> list[torch.Tensor]:
     return [parameter for parameter in module._parameters.values() if parameter is not None]
 
 
-def child_count(module: Module) -> int:
-    return len(module._modules)
+def children(module: Module) -> dict[str, Module]:
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def has_forward(module: Module) -> bool:
+    """False for containers such as `ModuleList`."""
+    return type(module).forward is not Module.forward or "forward" in vars(module)

@@ -5,8 +5,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from lightning_throughput.report.summary import BREAKDOWN, RunSummary
-from lightning_throughput.report.text import number
+from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.text import causes_of, units_with_rates
+from lightning_throughput.report.wording import number, spoken
+from lightning_throughput.units import rate_key
 
 # Useful work in blues, waste in warm colours, pauses in greys.
 _COLOURS = {
@@ -20,8 +22,9 @@ _LINES = ("#c8403b", "#e8892b", "#1f5fa8", "#5d8f7b", "#8e4a9e", "#55606b")
 
 def plot(runs: dict[str, RunSummary], file: str) -> None:
     runs = {name.replace("$", r"\$"): summary for name, summary in runs.items()}  # a name is text, not mathtext
-    units = [u for u in ("tokens", "samples") if all(f"throughput/{u}_per_sec" in s.rates for s in runs.values())]
-    curves = {f"throughput/{unit}_per_sec": f"{unit.capitalize()} a second" for unit in units[:1]}
+    first = next(iter(runs.values()))
+    units = [unit for unit in units_with_rates(first) if all(_has_curve(run, unit) for run in runs.values())]
+    curves = {rate_key(unit): f"{spoken(unit).capitalize()} a second" for unit in units[:1]}
     if any("throughput/device/mfu" in summary.rates for summary in runs.values()):
         curves["throughput/device/mfu"] = "MFU"
     figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
@@ -33,13 +36,17 @@ def plot(runs: dict[str, RunSummary], file: str) -> None:
     figure.savefig(file)
 
 
+def _has_curve(summary: RunSummary, unit: str) -> bool:
+    return any(rate_key(unit) in point for point in summary.curve)
+
+
 def _draw_breakdown(axes: Any, runs: dict[str, RunSummary]) -> None:
     starts = [0.0] * len(runs)
-    for key in BREAKDOWN:
-        shares = [summary.breakdown[key] for summary in runs.values()]
+    for key in causes_of(runs.values()):
+        shares = [summary.breakdown.get(key, 0) for summary in runs.values()]
         if max(shares) >= 0.005:
             label = key.replace("_", " ")
-            bars = axes.barh(list(runs), shares, left=starts, color=_COLOURS[key], label=label, edgecolor="white")
+            bars = axes.barh(list(runs), shares, left=starts, color=_COLOURS.get(key), label=label, edgecolor="white")
             labels = [f"{share:.0%}" if share >= 0.035 else "" for share in shares]
             axes.bar_label(bars, labels, label_type="center", color="black" if key in _PALE else "white", size=13)
         starts = [start + share for start, share in zip(starts, shares)]

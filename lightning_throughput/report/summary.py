@@ -1,15 +1,15 @@
 """The summary of a run, and its file."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
-FORMAT_VERSION = 1
+from lightning_throughput.report.data import Finding, Setup, SummaryData
+from lightning_throughput.report.text import render
+from lightning_throughput.units import rate_key
+
+FORMAT_VERSION = 2
 FILE_NAME = "throughput_summary.json"
-BREAKDOWN = (
-    *("compute", "padding", "recompute", "optimizer", "data_wait"),
-    *("rank_wait", "validation", "checkpoint", "warmup", "other"),
-)
 
 
 class SummaryError(ValueError):
@@ -17,51 +17,31 @@ class SummaryError(ValueError):
 
 
 @dataclass(frozen=True)
-class Setup:
-    device: str  # rank 0's, like the peak
-    devices: int
-    peak_flops: float | None
-    peak_source: str  # "rated", "given" or "measured"
-    flops_source: str  # "observation", "flops=" or "flops_per_token="
-
-
-@dataclass(frozen=True)
-class Finding:
-    cause: str  # a key of the breakdown, "float32" or "throttling"
-    share: float  # of the run's wall time
-    gain: float  # the most that fixing it could add to the speed: 0.25 is 25% faster
-    evidence: str
-    change: str
-
-
-@dataclass(frozen=True)
-class RunSummary:
-    setup: Setup
-    steps: int
-    measured_steps: int
-    wall_seconds: float
-    totals: dict[str, Any]  # as under `seen/`, over the job's lifetime; None where unknown
-    rates: dict[str, float]  # by their logged keys, over all measured steps of this run
-    breakdown: dict[str, float]  # shares of the wall time
-    findings: list[Finding]
-    slowest_rank: int | None = None  # None on one device
-    slowest_host: str | None = None
-    observed_steps: int = 0
-    flops_spread: float = 0.0  # how far an observed step's FLOPs strayed from the fit, as a relative deviation
-    notes: list[str] = field(default_factory=list)
-    curve: list[dict[str, float]] = field(default_factory=list)
-    benchmark: list[dict[str, float]] = field(default_factory=list)
+class RunSummary(SummaryData):
+    """The account of a run: its speed, where its time went and what to change. `print` shows it."""
 
     def __str__(self) -> str:
-        from lightning_throughput.report.text import render
-
         return render(self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "RunSummary":
+        """From any format version up to ours."""
+        fields = dict(stored)
+        if fields.pop("version") == 1:
+            units = ("tokens", "frames", "samples")
+            fields["headline"] = next((unit for unit in units if rate_key(unit) in fields["rates"]), "samples")
+        fields["setup"] = Setup(**fields["setup"])
+        fields["findings"] = [Finding(**finding) for finding in fields["findings"]]
+        return cls(**fields)
+
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=1, allow_nan=False) + "\n"
+        return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
 
     def save(self, folder: str) -> None:
         filesystem, path = _locate(folder)
@@ -78,10 +58,9 @@ class RunSummary:
             raise SummaryError(f"{location} cannot be read: {error}") from error
         try:
             stored = json.loads(content)
-            version = stored.pop("version")
+            version = stored["version"]
             if version <= FORMAT_VERSION:
-                findings = [Finding(**finding) for finding in stored["findings"]]
-                summary = cls(**{**stored, "setup": Setup(**stored["setup"]), "findings": findings})
+                summary = cls.from_dict(stored)
                 str(summary)  # which meets every value, and fails on one of the wrong kind
                 return summary
         except (ValueError, TypeError, KeyError, AttributeError) as error:

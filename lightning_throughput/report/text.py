@@ -1,35 +1,16 @@
 """Summaries as text: plain ASCII within 80 columns, to read alike in a terminal, a notebook and a log file."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from lightning_throughput.report.summary import BREAKDOWN, RunSummary, Setup
+from lightning_throughput.report.data import Setup, SummaryData
+from lightning_throughput.report.wording import duration, number, percent, spoken
+from lightning_throughput.units import RESERVED_NAMES, rate_key
 
 _WIDTH = 80
-_UNITS = ("tokens", "loss_tokens", "frames", "samples")
 _UTILISATION = {"mfu": "MFU", "useful_mfu": "without padding", "hfu": "with recomputation", "mfu_palm": "PaLM-style"}
-
-
-def number(value: float, space: str = "") -> str:
-    """Three significant digits and an SI prefix."""
-    for prefix in ("", "k", "M", "G", "T", "P", "E", "Z", "Y"):
-        if abs(value) < 999.5:
-            return f"{value:.3g}{space}{prefix}"
-        value /= 1000
-    return f"{value * 1e27:.3g}{space}"
-
-
-def duration(seconds: float) -> str:
-    for size, unit in ((3600, "h"), (60, "min"), (0.9995, "s")):
-        if seconds >= size * (2 if size > 1 else 1):
-            return f"{seconds / round(size):,.{3 if seconds / size < 999 else 6}g} {unit}"
-    return f"{seconds * 1000:.3g} ms"
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if share >= 0.001 else f"{share * 100:.2g}%"
 
 
 def _flop_rate(value: float) -> str:
@@ -48,27 +29,35 @@ def start_line(setup: Setup) -> str:
     return f"Throughput: {_devices(setup)}, {_peak(setup)}, FLOPs from {setup.flops_source}"
 
 
-def _speeds(summary: RunSummary) -> list[str]:
-    keys = {name: f"throughput/{name}_per_sec" for name in _UNITS}
-    return [
-        f"{number(summary.rates[key])} {name.replace('_', ' ')}/s" for name, key in keys.items() if key in summary.rates
-    ]
+def _own_units(summary: SummaryData) -> list[str]:
+    return [unit for unit in summary.totals if unit not in RESERVED_NAMES]
 
 
-def headline(summary: RunSummary) -> str:
+def units_with_rates(summary: SummaryData) -> list[str]:
+    """The headline first."""
+    units = dict.fromkeys([summary.headline, *_own_units(summary), "tokens", "loss_tokens", "frames", "samples"])
+    return [unit for unit in units if rate_key(unit) in summary.rates]
+
+
+def _speeds(summary: SummaryData) -> list[str]:
+    return [f"{number(summary.rates[rate_key(unit)])} {spoken(unit)}/s" for unit in units_with_rates(summary)]
+
+
+def one_line(summary: SummaryData) -> str:
+    """Empty if the run was too short to time."""
     mfu = summary.rates.get("throughput/device/mfu")
-    return ", ".join(_speeds(summary) + ([f"MFU {_percent(mfu)}"] if mfu else [])) or "too few batches to time"
+    return ", ".join(_speeds(summary) + ([f"MFU {percent(mfu)}"] if mfu else []))
 
 
-def render(summary: RunSummary) -> str:
+def render(summary: SummaryData) -> str:
     lines = ["-- Throughput summary ".ljust(_WIDTH, "-")]
     for label, items in _facts(summary).items():
         lines += _labelled(label, items)
     if summary.benchmark:
-        lines += ["", *_benchmark_table(summary.benchmark)]
+        lines += ["", *_benchmark_table(summary)]
     lines += ["", "Where the time went"]
-    for key in BREAKDOWN:
-        if (share := summary.breakdown[key]) >= 0.0005:
+    for key, share in summary.breakdown.items():
+        if share >= 0.0005:
             lines.append(f"  {key:<11}{share:>6.1%}  {'#' * round(share * 50)}".rstrip())
     if summary.measured_steps:
         lines += ["", "What to change first" if summary.findings else "No change that we know of would gain 10%."]
@@ -78,7 +67,7 @@ def render(summary: RunSummary) -> str:
     return "\n".join([*lines, "-" * _WIDTH])
 
 
-def _facts(summary: RunSummary) -> dict[str, list[str]]:
+def _facts(summary: SummaryData) -> dict[str, list[str]]:
     rates, setup = summary.rates, summary.setup
 
     def shown(*figures: tuple[str, Callable[[float], str]]) -> list[str]:
@@ -86,14 +75,14 @@ def _facts(summary: RunSummary) -> dict[str, list[str]]:
 
     mfu = rates.get("throughput/device/mfu")
     variants = {label: rates.get(f"throughput/device/{key}", mfu) for key, label in _UTILISATION.items()}
-    utilisation = [_percent(mfu)] if mfu else ["absent" + (" (see the warnings)" if summary.notes else "")]
+    utilisation = [percent(mfu)] if mfu else ["absent" + (" (see the warnings)" if summary.notes else "")]
     utilisation += [
-        f"{_percent(v)} {label}" for label, v in variants.items() if v and mfu and _percent(v) != _percent(mfu)
+        f"{percent(v)} {label}" for label, v in variants.items() if v and mfu and percent(v) != percent(mfu)
     ]
     ranks = shown(
         (
             "throughput/device/mfu_min",
-            lambda low: f"MFU from {_percent(low)} to {_percent(rates['throughput/device/mfu_max'])}",
+            lambda low: f"MFU from {percent(low)} to {percent(rates['throughput/device/mfu_max'])}",
         )
     )
     if summary.slowest_rank is not None:
@@ -122,8 +111,8 @@ def _facts(summary: RunSummary) -> dict[str, list[str]]:
             ("gpu/energy_kwh", "{:.3g} kWh".format),
         ),
         "Seen": [
-            f"{total:,} {name.replace('_', ' ')}"
-            for name in ("samples", "tokens", "padding_tokens", "loss_tokens", "frames")
+            f"{round(total, 1):,} {spoken(name)}"
+            for name in (*_own_units(summary), "samples", "tokens", "padding_tokens", "loss_tokens", "frames")
             if (total := summary.totals.get(name))
         ],
     }
@@ -157,18 +146,20 @@ def _count_rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
-_COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
-    "throughput/tokens_per_sec": ("tokens/s", _count_rate),
-    "throughput/frames_per_sec": ("frames/s", _count_rate),
-    "throughput/samples_per_sec": ("samples/s", _count_rate),
-    "throughput/device/mfu": ("MFU", "{:.2%}".format),
-    "gpu/peak_memory_gib": ("peak memory", "{:.2f} GiB".format),
-    "time/step_sec": ("step time", duration),
-}
+def _columns(summaries: Sequence[SummaryData]) -> dict[str, tuple[str, Callable[[float], str]]]:
+    """By logged key: a title, and how to show a value."""
+    units = [unit for summary in summaries for unit in units_with_rates(summary) if unit != "loss_tokens"]
+    return {
+        **{rate_key(unit): (f"{spoken(unit)}/s", _count_rate) for unit in units},
+        "throughput/device/mfu": ("MFU", "{:.2%}".format),
+        "gpu/peak_memory_gib": ("peak memory", "{:.2f} GiB".format),
+        "time/step_sec": ("step time", duration),
+    }
 
 
-def _benchmark_table(steps: list[dict[str, float]]) -> list[str]:
-    columns = {key: column for key, column in _COLUMNS.items() if all(key in step for step in steps)}
+def _benchmark_table(summary: SummaryData) -> list[str]:
+    steps = summary.benchmark
+    columns = {key: column for key, column in _columns([summary]).items() if all(key in step for step in steps)}
     statistics: dict[str, Any] = {"mean": fmean, "std dev": stdev if len(steps) > 1 else None, "min": min, "max": max}
     rows = [["Benchmark", *(title for title, _ in columns.values())]]
     rows += [[f"  step {step['step']}", *(show(step[key]) for key, (_, show) in columns.items())] for step in steps]
@@ -180,15 +171,20 @@ def _benchmark_table(steps: list[dict[str, float]]) -> list[str]:
     return _table(rows)
 
 
-def render_with_notes(summary: RunSummary) -> str:
+def render_with_notes(summary: SummaryData) -> str:
     return "\n".join([render(summary), *(line for note in summary.notes for line in _wrapped(f"Warning: {note}", ""))])
 
 
-def compare(runs: dict[str, RunSummary]) -> str:
+def causes_of(summaries: Iterable[SummaryData]) -> list[str]:
+    """The keys of their breakdowns, which differ between releases."""
+    return list(dict.fromkeys(key for summary in summaries for key in summary.breakdown))
+
+
+def compare(runs: Mapping[str, SummaryData]) -> str:
     """Side by side, with each run's ratio to the first."""
     summaries = list(runs.values())
     rows = [["", *runs], ["device", *(_devices(summary.setup) for summary in summaries)]]
-    figures = {**_COLUMNS, "throughput/device/useful_mfu": ("useful MFU", "{:.2%}".format)}
+    figures = {**_columns(summaries), "throughput/device/useful_mfu": ("useful MFU", "{:.2%}".format)}
     for key, (title, show) in figures.items():
         values = [summary.rates.get(key) for summary in summaries]
         cells = ["-" if value is None else show(value) for value in values]
@@ -196,8 +192,8 @@ def compare(runs: dict[str, RunSummary]) -> str:
         if any(values):
             rows.append([title, *map(str.__add__, cells, ratios)])
     rows += [[""] * len(rows[0]), ["Share of the time", *[""] * len(runs)]]
-    for key in BREAKDOWN:
-        if any(summary.breakdown[key] >= 0.0005 for summary in summaries):
-            rows.append([f"  {key}", *(f"{summary.breakdown[key]:.1%}" for summary in summaries)])
+    for key in causes_of(summaries):
+        if any(summary.breakdown.get(key, 0) >= 0.0005 for summary in summaries):
+            rows.append([f"  {key}", *(f"{summary.breakdown.get(key, 0):.1%}" for summary in summaries)])
     rows += [[""] * len(rows[0]), ["First to change", *(s.findings[0].cause if s.findings else "-" for s in summaries)]]
     return "\n".join(_table(rows))

@@ -126,11 +126,16 @@ def test_layer_drop():
     assert run.summary.totals["flops"] == pytest.approx(6_144 * len(ran), rel=0.005)
 
 
-def test_a_cost_that_only_the_data_decides_is_averaged_and_its_spread_stated():
+def test_a_cost_that_no_probe_sees_is_averaged_and_its_spread_stated(time):
     rng = random.Random(6)
     rows = [rng.randint(90, 110) for _ in range(400)]
     left = iter(rows)
-    run = fit(Module(mlp(), lambda net, batch: through(next(left), 16)(net, batch)), [tokens(1, 1)] * 400, RARELY)
+
+    def step(net, batch):
+        time.spend(1)
+        return (torch.ones(next(left), 16, requires_grad=True) @ net[0].weight @ net[1].weight).sum()
+
+    run = fit(Module(mlp(), step), [tokens(1, 1)] * 400, RARELY)
     assert run.summary.totals["flops"] == pytest.approx(3_072 * sum(rows), rel=0.02)
     assert run.summary.flops_spread == pytest.approx(0.06, abs=0.02)  # 21 equally likely values deviate by 6.06
     assert "stray by" in str(run.summary)

@@ -47,6 +47,7 @@ def test_without_nvml_the_name_is_torchs(monkeypatch):
 def test_a_measured_peak_is_the_fastest_matmul_and_draws_no_random_number(time, monkeypatch):
     seconds = iter([9, 4, 2, 3] + [5] * 99)
     monkeypatch.setattr(torch, "mm", lambda *args, **kwargs: time.spend(next(seconds)))
+    monkeypatch.setattr("lightning_throughput.hardware.device.clock_for", time.clock)
     state = torch.get_rng_state()
     assert find_device(torch.device("cpu"), "measure", False).peak.flops == 1024**3
     assert torch.equal(state, torch.get_rng_state())
@@ -67,9 +68,14 @@ def card(monkeypatch, time):
             pynvml, f"nvmlDeviceGet{name}", lambda *_, reading=reading: gone() if card.lost else reading()
         )
     device = Device("GPU", Peak(1e9), nvml_handle="handle", tensor_cores=True)
-    monkeypatch.setattr("lightning_throughput.run.find_device", lambda *args: device)
-    monkeypatch.setattr("lightning_throughput.run.Telemetry", lambda handle: Telemetry(handle, lambda: time.now))
-    monkeypatch.setattr(Telemetry, "start", lambda self: card.polls.append(self.poll) or self.poll())
+
+    def telemetry(device):
+        polled_by_hand = Telemetry(device.nvml_handle, lambda: time.now)
+        card.polls.append(polled_by_hand.poll)
+        polled_by_hand.poll()
+        return polled_by_hand
+
+    time.device, time.telemetry = lambda *args: device, telemetry
 
     def train(steps=10, lost_at=None, **trainer):
         def step(net, batch):

@@ -1,1 +1,0 @@
-"""Exact counts from batches of any layout."""

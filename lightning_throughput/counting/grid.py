@@ -1,0 +1,131 @@
+"""Reads one grid of tokens on the host: which positions are real, and where documents start."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_throughput.counting.padding import PaddingFinder, Targets
+from lightning_throughput.counting.snapshot import as_array
+from lightning_throughput.counting.text import TextCopy
+
+
+class Grid(NamedTuple):
+    """One call's token positions, with the rows first."""
+
+    rows: int
+    width: int
+    lengths: list[int] | None = None  # the real tokens of each row; None if there is no padding
+    starts: np.ndarray | None = None  # true at each document's first token, if the batch marks documents
+    ids: np.ndarray | None = None
+    is_target: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.width if self.lengths is None else sum(self.lengths)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.starts is not None and bool(self.starts.size) and self.starts.sum(1).max() > 1
+
+
+class NotAMaskError(Exception):
+    """What stood in a mask's place holds other values."""
+
+
+def read_grid(text: TextCopy, targets: Targets | None, padding: PaddingFinder) -> Grid:
+    ids = None if text.ids is None else as_array(text.ids)
+    if not text.rows * text.width:
+        return Grid(text.rows, text.width, is_target=text.is_target)
+    real, starts = _read_mask(text, ids)
+    if text.documents is not None:
+        starts, real_by_documents = _read_documents(text, ids, padding)
+        real = real_by_documents if real is None else real
+    if ids is not None and text.mask_kind == "square":
+        real = _both(real, padding.by_pad_token_id(ids))
+    elif ids is not None and real is None:
+        real = padding.real_tokens(ids, targets, has_documents=starts is not None)
+    if real is None:
+        return Grid(text.rows, text.width, None, starts, ids, text.is_target)
+    if starts is not None:
+        real = real != 0
+        starts = real & (starts | (real.cumsum(-1) == 1))
+    return Grid(text.rows, text.width, real.sum(-1).tolist(), starts, ids, text.is_target)
+
+
+def _both(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Which tokens are real, as 0 and 1, and the starts of documents if the mask marks them."""
+    if text.mask is None:
+        return None, None
+    mask = as_array(text.mask)
+    if text.mask_kind == "lengths":
+        return np.arange(text.width) < mask.reshape(-1, 1), None
+    if text.mask_kind == "square":
+        assert text.sees_previous is not None
+        sees_previous = _allowed(as_array(text.sees_previous), mask)
+        return _allowed(mask, mask), _with_first_column(~sees_previous)
+    if text.mask_kind == "inverted":
+        return mask == 0, None
+    if mask.dtype.kind == "f":
+        mask = _allowed(mask, mask)
+    elif mask.dtype.kind != "b" and mask.sum() != np.count_nonzero(mask):  # it numbers each row's documents
+        if text.mask_kind == "unsure":
+            raise NotAMaskError
+        return mask != 0, _with_first_column(mask[:, 1:] != mask[:, :-1])
+    return (_either_way(mask != 0, ids) if text.mask_kind == "either" else mask), None
+
+
+def _allowed(mask: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
+    """A float mask is 1 and 0, or additive with 0 and -inf. Either way, its largest value lets through."""
+    return mask > diagonal.max() - 0.5 if mask.dtype.kind == "f" else mask != 0
+
+
+def _either_way(mask: np.ndarray, ids: np.ndarray | None) -> np.ndarray | None:
+    """A field named just `mask` may be true on tokens or on padding, or choose positions for some other purpose."""
+    if not mask.any() or (mask[:, 1:] != mask[:, :-1]).sum(1).max() > 1:
+        return None
+    if ids is not None and not mask.all() and np.ptp(ids[mask]) == 0 < np.ptp(ids[~mask]):
+        return ~mask
+    return mask
+
+
+def _with_first_column(breaks: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.ones((len(breaks), 1), bool), breaks], axis=1)
+
+
+def _read_documents(
+    text: TextCopy, ids: np.ndarray | None, padding: PaddingFinder
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The starts of documents, and which tokens are real if the same field shows padding."""
+    documents = as_array(text.documents)
+    if text.documents_kind == "boundaries":
+        return _read_boundaries(text, documents.reshape(-1))
+    if text.documents_kind == "ids":
+        return _with_first_column(documents[:, 1:] != documents[:, :-1]), None
+    if documents.ndim == 3:
+        # Rotary positions of several axes stand still within an image. Only at a document's start are all of them 0.
+        documents = documents.max(0)
+        starts = _with_first_column(documents[:, 1:] == 0)
+    else:
+        starts = _with_first_column(documents[:, 1:] <= documents[:, :-1])
+    return starts, padding.by_positions(documents, ids)
+
+
+def _read_boundaries(text: TextCopy, boundaries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Cumulative lengths. Megatron fills their end with -1, and gives the lengths without padding apart."""
+    is_given = boundaries >= 0
+    boundaries = boundaries[is_given]
+    positions = np.arange(text.rows * text.width)
+    starts = np.isin(positions, boundaries[:-1]).reshape(text.rows, text.width)
+    starts[:, 0] = True
+    if text.unpadded_boundaries is None:
+        ends_early = 0 < boundaries[-1] < positions.size
+        return starts, (positions < boundaries[-1]).reshape(starts.shape) if ends_early else None
+    lengths = np.diff(as_array(text.unpadded_boundaries).reshape(-1)[is_given])
+    document = np.searchsorted(boundaries[1:-1], positions, side="right")
+    return starts, (positions - boundaries[document] < lengths[document]).reshape(starts.shape)

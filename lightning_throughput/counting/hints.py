@@ -1,0 +1,38 @@
+"""What is known of the model and its loaders before any batch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from lightning_throughput.options import Options
+
+
+class Hints(NamedTuple):
+    reads_text: bool = False  # the model has a vocabulary, or an argument of ours speaks of tokens
+    encoder_decoder: bool = False
+    stacked: bool = False  # torch's default collator made the batch, so the first axis of every tensor is the batch
+    batch_sizes: frozenset[int] = frozenset()  # the loaders' own. They check a count, and are never the count
+
+
+def model_hints(model: torch.nn.Module, loaders: Sequence[Any], options: Options) -> Hints:
+    configs = [vars(module)["config"] for module in model.modules() if "config" in vars(module)]
+    has_vocabulary = any(_setting(config, "vocab_size") is not None for config in configs)
+    torch_loaders = [loader for loader in loaders if isinstance(loader, DataLoader)]
+    return Hints(
+        reads_text=has_vocabulary or options.pad_token_id is not None or bool(options.flops_per_token),
+        encoder_decoder=any(_setting(config, "is_encoder_decoder") is True for config in configs),
+        stacked=bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders),
+        batch_sizes=frozenset(loader.batch_size for loader in torch_loaders if loader.batch_size),
+    )
+
+
+def _setting(config: Any, name: str) -> Any:
+    """A config may be anything, and its `__getattr__` may raise anything or invent an entry."""
+    if isinstance(config, Mapping):
+        return config.get(name)
+    try:
+        return object.__getattribute__(config, name)
+    except Exception:
+        return None

@@ -1,0 +1,147 @@
+"""Finds the positions that a loss scores, by following its autograd graph back to the classifier.
+
+However the loss is written, each position's score is picked from an axis of classes, perhaps masked, and then summed.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_throughput._torch import autograd
+from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.padding import Targets
+from lightning_throughput.counting.snapshot import Snapshot, as_array
+
+_MAX_NODES = 4096  # a loss in chunks has a few nodes for each
+
+# Behind these lies the model.
+_ENDS = ("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "LogSoftmax", "Softmax", "Logsumexp", "Compiled", "torch::")
+
+
+@dataclass
+class Sum:
+    """Positions that the loss adds up together. The tensors are the graph's own."""
+
+    positions: int
+    classes: int = 0  # 0 until a score is found that was picked from classes
+    targets: list[torch.Tensor] = field(default_factory=list)
+    ignore_index: int = -100
+    kept_where: list[torch.Tensor] = field(default_factory=list)
+    dropped_where: list[torch.Tensor] = field(default_factory=list)
+
+
+def find_sums(loss: torch.Tensor) -> list[Sum]:
+    """Call it before backward, which frees what the graph has saved."""
+    found: list[Sum] = []
+    visited: set[Any] = set()
+    stack: list[tuple[Any, Sum | None]] = [(loss.grad_fn, None)]
+    while stack and len(visited) < _MAX_NODES:
+        node, current = stack.pop()
+        if node is None or node in visited:
+            continue
+        visited.add(node)
+        name = node.name()
+        if name.startswith("NllLoss"):
+            _add_cross_entropy(node, current, found)
+        elif not name.startswith(_ENDS):
+            if name.startswith(("SumBackward", "MeanBackward")):
+                if (positions := math.prod(autograd.first_input_shape(node))) > 1:
+                    current = Sum(positions)
+            elif current and _note_selection(node, name, current):
+                _add(current, autograd.first_input_shape(node)[-1], found)
+                continue
+            for source, _ in reversed(node.next_functions):
+                stack.append((source, current))
+    return found
+
+
+def _add(current: Sum, classes: int, found: list[Sum]) -> None:
+    if not current.classes:
+        current.classes = classes
+        found.append(current)
+
+
+def _add_cross_entropy(node: Any, current: Sum | None, found: list[Sum]) -> None:
+    target = autograd.saved_tensor(node, "target")
+    if target is None:
+        return
+    if current is None or autograd.saved_integer(node, "reduction") != 0:
+        current = Sum(target.numel())
+    current.targets.append(target)
+    current.ignore_index = autograd.saved_integer(node, "ignore_index")
+    shape = autograd.first_input_shape(node)
+    _add(current, shape[1] if len(shape) > 1 else shape[0], found)
+
+
+def _note_selection(node: Any, name: str, current: Sum) -> bool:
+    """Notes a mask, if the node applies one. Returns True if it picks scores from an axis of classes."""
+    if name.startswith("Gather"):
+        return True
+    sources = [source for source, _ in node.next_functions]
+    if name.startswith(("IndexBackward", "IndexPut")):
+        indices = autograd.saved_tensors(node, "indices")
+        if name.startswith("IndexBackward"):  # as in log_probs[rows, targets]
+            return len(indices) == len(autograd.first_input_shape(node)) > 1 and indices[-1].dtype == torch.int64
+        if sources[1] is None:
+            _note_mask(indices[0] if len(indices) == 1 else None, current, current.dropped_where)
+    elif name == "MulBackward0" and None in sources:
+        _note_mask(autograd.saved_tensor(node, "other" if sources[0] else "self"), current, current.kept_where)
+    elif name.startswith("Where") and None in sources:
+        masks = current.kept_where if sources[0] else current.dropped_where
+        _note_mask(autograd.saved_tensor(node, "condition"), current, masks)
+    elif name.startswith("MaskedFill"):
+        _note_mask(autograd.saved_tensor(node, "mask"), current, current.dropped_where)
+    return False
+
+
+def _note_mask(mask: torch.Tensor | None, current: Sum, masks: list[torch.Tensor]) -> None:
+    """A factor for each whole row, such as an advantage, is a weight and no mask."""
+    if mask is not None and mask.numel() == current.positions:
+        masks.append(mask)
+
+
+class SumCopy(NamedTuple):
+    positions: int
+    targets: Snapshot | None
+    ignore_index: int
+    kept_where: list[Snapshot]
+    dropped_where: list[Snapshot]
+
+    def is_scored(self) -> np.ndarray:
+        """Flat, with an entry for each position."""
+        if self.targets is None:
+            is_scored = np.ones(self.positions, bool)
+        else:
+            is_scored = as_array(self.targets).reshape(-1) != self.ignore_index
+        for mask in self.kept_where:
+            is_scored &= as_array(mask).reshape(-1) != 0
+        for mask in self.dropped_where:
+            is_scored &= as_array(mask).reshape(-1) == 0
+        return is_scored
+
+    def targets_for(self, rows: int, width: int, is_time_first: bool) -> Targets | None:
+        """None unless it has a target for each position of such a grid, or for all but the last column."""
+        if self.targets is None or self.positions not in (rows * width, rows * (width - 1)) or width < 2:
+            return None
+        arrays = as_array(self.targets), self.is_scored()
+        return Targets._make(
+            array.reshape(-1, rows).T if is_time_first else array.reshape(rows, -1) for array in arrays
+        )
+
+
+def copy_sum(found: Sum) -> SumCopy:
+    targets = None
+    if len(found.targets) == 1 and found.targets[0].numel() == found.positions:
+        targets = snapshot.take(found.targets[0])
+    elif sum(target.numel() for target in found.targets) == found.positions:
+        targets = snapshot.take(torch.cat([target.reshape(-1) for target in found.targets]))
+    return SumCopy(
+        found.positions,
+        targets,
+        found.ignore_index,
+        [snapshot.take(mask) for mask in found.kept_where],
+        [snapshot.take(mask) for mask in found.dropped_where],
+    )

@@ -1,0 +1,100 @@
+"""Finds the padding of rows that have no mask: a trailing run of one id that the loss does not score."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+# With nothing else to go by, a run must be this long, and its id nowhere else, to be more than chance.
+_TELLING_RUN = 3
+
+
+class Targets(NamedTuple):
+    """What the loss scores, as [rows, width] or one column less."""
+
+    ids: np.ndarray
+    is_scored: np.ndarray
+
+
+class PaddingFinder:
+    """Remembers the pad ids that it has seen, so that later runs of one or two are known for padding too."""
+
+    def __init__(self, pad_token_id: int | None) -> None:
+        self._pad_token_id = pad_token_id
+        self.known_ids: set[int] = set()
+
+    def by_pad_token_id(self, ids: np.ndarray) -> np.ndarray | None:
+        """Only the ends of a row are padding: the same id inside it is an end-of-text token."""
+        if self._pad_token_id is None:
+            return None
+        is_other = ids != self._pad_token_id
+        others_so_far = is_other.cumsum(-1)
+        return (others_so_far > 0) & (is_other | (others_so_far < others_so_far[:, -1:]))
+
+    def by_positions(self, positions: np.ndarray, ids: np.ndarray | None) -> np.ndarray | None:
+        """A packed row is filled up with position 0, which would otherwise read as documents of one token."""
+        if positions[:, -1].all():
+            return None
+        is_filler = positions == 0
+        if ids is not None:
+            is_filler &= ids == ids[:, -1:]
+        run = _trailing_run(is_filler)
+        is_pad = run.sum(1) >= 2
+        if ids is not None:
+            self.known_ids.update(ids[run.sum(1) >= _TELLING_RUN, -1].tolist())
+            is_pad |= np.isin(ids[:, -1], list(self.known_ids))
+        return ~(run & is_pad[:, None]) if is_pad.any() else None
+
+    def real_tokens(self, ids: np.ndarray, targets: Targets | None, has_documents: bool) -> np.ndarray | None:
+        """None if there is no padding."""
+        if self._pad_token_id is not None:
+            return self.by_pad_token_id(ids)
+        if ids.shape[1] < 2 or (targets and _all_last_tokens_are_scored(ids, targets)):
+            return None
+        run = ids == ids[:, -1:]
+        predicts_next_token = False
+        if targets:
+            is_used, predicts_next_token = _used_by_loss(ids, targets)
+            run &= ~is_used
+        run = _trailing_run(run)
+        run_lengths = run.sum(1)
+        tokens_by_id: Counter[int] = Counter()
+        for last_id, length in zip(ids[:, -1].tolist(), run_lengths.tolist()):
+            tokens_by_id[last_id] += length
+        known = [token for token in tokens_by_id if token in self.known_ids]
+        pad_id = max(known or tokens_by_id, key=tokens_by_id.__getitem__)
+        ends_in_pad = ids[:, -1] == pad_id
+        if not known:
+            runs = run_lengths[ends_in_pad]
+            is_telling = _TELLING_RUN <= runs.max() < ids.shape[1] and np.count_nonzero(ids == pad_id) == runs.sum()
+            # A language model scores every real token at the end of a row, unless it is a document of its own.
+            if not is_telling and not (predicts_next_token and runs.max() > has_documents):
+                return None
+            if is_telling:
+                self.known_ids.add(pad_id)
+        return ~(run & ends_in_pad[:, None])
+
+
+def _all_last_tokens_are_scored(ids: np.ndarray, targets: Targets) -> bool:
+    """The usual case in pre-training, and quick to tell."""
+    before_last = ids.shape[1] - 2
+    is_predicted = targets.is_scored[:, before_last] & (targets.ids[:, before_last] == ids[:, -1])
+    return bool(is_predicted.all() or (targets.ids.shape == ids.shape and targets.is_scored[:, -1].all()))
+
+
+def _used_by_loss(ids: np.ndarray, targets: Targets) -> tuple[np.ndarray, bool]:
+    """Which tokens are scored, or predicted by the position before; and whether the targets are the tokens."""
+    columns = ids.shape[1] - 1
+    is_scored = targets.is_scored[:, :columns]
+    is_predicted = is_scored & (targets.ids[:, :columns] == ids[:, 1:])
+    is_copy = is_scored & (targets.ids[:, :columns] == ids[:, :columns])  # labels that the model will shift
+    is_used = np.zeros(ids.shape, bool)
+    is_used[:, : targets.is_scored.shape[1]] = targets.is_scored
+    if is_scored.any() and np.array_equal(is_copy, is_scored):
+        return is_used, True
+    is_used[:, 1:] |= is_predicted
+    return is_used, bool(is_scored.any()) and np.array_equal(is_predicted, is_scored)
+
+
+def _trailing_run(flags: np.ndarray) -> np.ndarray:
+    return np.logical_and.accumulate(flags[:, ::-1], axis=1)[:, ::-1]

@@ -1,0 +1,148 @@
+"""What is kept of a micro-batch, and how it becomes counts once its snapshots are on the host."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from lightning_throughput.counting.grid import Grid, NotAMaskError, read_grid
+from lightning_throughput.counting.loss import SumCopy
+from lightning_throughput.counting.padding import PaddingFinder, Targets
+from lightning_throughput.counting.sequences import SequenceReading, count_time_steps
+from lightning_throughput.counting.snapshot import Snapshot, as_array
+from lightning_throughput.counting.text import LabelsCopy, TextCopy
+from lightning_throughput.units import Counts, add_counts
+
+TOKEN_UNITS = ("tokens", "padding_tokens", "loss_tokens")
+
+
+class LossRule(Enum):
+    """The ways to count loss tokens, most trusted first. An observed step chooses among them."""
+
+    GRAPH = "the loss's own targets and masks"
+    CALL_LABELS = "the labels that the model was called with"
+    BATCH_LABELS = "the labels in the batch"
+    TOKENS = "every token"
+    TOKENS_BUT_LAST = "every token that has another after it"
+    POSITIONS = "every position, padding included"
+    POSITIONS_BUT_LAST = "every position that has another after it"
+    UNKNOWN = "none of these agrees with the gradient"
+
+
+@dataclass(slots=True)
+class Reading:
+    counts: Counts = field(default_factory=dict)  # those that are known from shapes
+    doubts: dict[str, str] = field(default_factory=dict)  # why a count is unknown, by unit
+    texts: list[TextCopy] = field(default_factory=list)
+    samples_as_rows: dict[int, float] = field(default_factory=dict)  # by text: the samples that its documents replace
+    passes: int = 1  # over the same ids
+    may_repeat: bool = False  # only their values can tell whether the texts are the same
+    loss_rule: LossRule = LossRule.BATCH_LABELS
+    sums: list[SumCopy] = field(default_factory=list)
+    call_labels: list[LabelsCopy] = field(default_factory=list)
+    batch_labels: list[LabelsCopy] = field(default_factory=list)
+    is_time_first: bool = False
+    example_indices: list[Snapshot] = field(default_factory=list)
+    sequences: list[SequenceReading] = field(default_factory=list)
+    unsure_mask_doubt: str = ""
+
+    @property
+    def elements(self) -> int:
+        """About how many were copied."""
+        return 3 * sum([text.rows * text.width for text in self.texts])
+
+
+class Counted(NamedTuple):
+    counts: Counts
+    grids: list[Grid]
+    doubts: dict[str, str]
+
+
+def add_up(reading: Reading, padding: PaddingFinder, ignore_index: int) -> Counted:
+    counts = dict(reading.counts)
+    for index in reading.example_indices:
+        counts["samples"] += int(as_array(index)) + 1
+    for sequence in reading.sequences:
+        add_counts(counts, count_time_steps(sequence))
+    if not reading.texts:
+        return Counted(counts, [], reading.doubts)
+    if reading.may_repeat:
+        _drop_repeats(reading)
+    try:
+        grids = _read_grids(reading, padding, ignore_index)
+    except NotAMaskError:
+        return Counted(counts | dict.fromkeys(TOKEN_UNITS, math.nan), [], {"tokens": reading.unsure_mask_doubt})
+    for number, grid in enumerate(grids):
+        if not grid.is_target:
+            tokens = grid.tokens
+            counts["tokens"] = counts.get("tokens", 0) + tokens
+            counts["padding_tokens"] = counts.get("padding_tokens", 0) + grid.rows * grid.width - tokens
+        if grid.starts is not None and reading.samples_as_rows.get(number) == grid.rows:
+            counts["samples"] += int(np.count_nonzero(grid.starts)) - grid.rows
+    if (scored := count_loss_tokens(reading, reading.loss_rule, grids, ignore_index)) is not None:
+        counts["loss_tokens"] = counts.get("loss_tokens", 0) + scored
+    return Counted(counts, grids, reading.doubts)
+
+
+def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignore_index: int) -> float | None:
+    """None if the rule has nothing to go by."""
+    if rule is LossRule.GRAPH:
+        if not reading.sums:
+            return None
+        scored = sum([int(np.count_nonzero(one.is_scored())) for one in reading.sums])
+        return scored if len(reading.sums) % reading.passes else scored / reading.passes
+    if rule in (LossRule.CALL_LABELS, LossRule.BATCH_LABELS):
+        copies = reading.call_labels if rule is LossRule.CALL_LABELS else reading.batch_labels
+        counts = [labels.loss_tokens(labels.targets(ignore_index)) for labels in copies]
+        return sum(filter(None, counts)) if any(count is not None for count in counts) else None
+    if rule is LossRule.UNKNOWN:
+        return math.nan
+    scored_grids = [grid for grid in grids if grid.is_target] or grids
+    rows = sum(grid.rows for grid in scored_grids)
+    if rule in (LossRule.TOKENS, LossRule.TOKENS_BUT_LAST):
+        return sum(grid.tokens for grid in scored_grids) - (rows if rule is LossRule.TOKENS_BUT_LAST else 0)
+    return sum(grid.rows * grid.width for grid in scored_grids) - (rows if rule is LossRule.POSITIONS_BUT_LAST else 0)
+
+
+def _drop_repeats(reading: Reading) -> None:
+    """A closure or a second pass may make the same ids anew."""
+    distinct: list[TextCopy] = []
+    for text in reading.texts:
+        if not any(np.array_equal(as_array(text.ids), as_array(other.ids)) for other in distinct):
+            distinct.append(text)
+    if len(reading.texts) % len(distinct) == 0:
+        copies = len(reading.texts) // len(distinct)
+        reading.passes *= copies
+        reading.call_labels = reading.call_labels[: len(reading.call_labels) // copies]
+        reading.texts = distinct
+    reading.may_repeat = False
+
+
+def _read_grids(reading: Reading, padding: PaddingFinder, ignore_index: int) -> list[Grid]:
+    grids = []
+    for number, text in enumerate(reading.texts):
+        targets = _targets_of(reading, number, ignore_index) if text.mask is None else None
+        if text.is_target:
+            lengths = targets.is_scored.sum(-1).tolist() if targets else None
+            grids.append(Grid(text.rows, text.width, lengths, is_target=True))
+        else:
+            grids.append(read_grid(text, targets, padding))
+    return grids
+
+
+def _targets_of(reading: Reading, number: int, ignore_index: int) -> Targets | None:
+    """What the loss scores of one text. Texts of one size and their targets come in the same order."""
+    text = reading.texts[number]
+    if not text.is_target and any(other.is_target for other in reading.texts):
+        return None
+    turn = sum(other.rows == text.rows and other.width == text.width for other in reading.texts[:number])
+    found = [
+        targets for one in reading.sums if (targets := one.targets_for(text.rows, text.width, reading.is_time_first))
+    ]
+    if not found:
+        for labels in reading.call_labels or reading.batch_labels:
+            if tuple(labels.labels.shape) == (text.rows, text.width):
+                found.append(labels.targets(ignore_index))
+    return found[turn] if turn < len(found) else None

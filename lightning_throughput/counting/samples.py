@@ -1,0 +1,136 @@
+"""How many examples a batch holds. Its shapes propose several answers, and the evidence chooses among them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_throughput.counting.fields import IDS_NAME, ITEMS, STATED_SIZE, VIDEO_NAME, Field, Path
+from lightning_throughput.counting.hints import Hints
+
+_CHANNELS = (1, 3, 4)
+_WIDEST_PICTURE = 4  # times its height. Anything longer is a sequence
+
+
+class SampleRule(NamedTuple):
+    """The number of samples is one axis of one field, plus a constant."""
+
+    pattern: Path
+    axis: int = 0
+    plus: int = 0
+    is_one: bool = False  # the whole batch is one example
+    is_index: bool = False  # the field's values number the examples, so its shape says nothing
+
+    def field_in(self, fields: list[Field]) -> Field:
+        """A list has the same path as its stated size, which comes first."""
+        return next(field for field in fields if field.pattern == self.pattern)
+
+    def samples_in(self, fields: list[Field]) -> int:
+        return 1 if self.is_one else self.field_in(fields).shape[self.axis] + self.plus
+
+
+class ModelAxes(NamedTuple):
+    """What an observed step showed of the axes of its batch."""
+
+    leading_sizes: frozenset[int] = frozenset()  # of what the model's first layers received
+    sequences: frozenset[tuple[int, int]] = frozenset()  # (rows, length), for attention and recurrences
+
+    def is_time_first(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) >= 2 and (shape[1], shape[0]) in self.sequences and shape[:2] not in self.sequences
+
+
+def sample_rules(fields: list[Field], hints: Hints, axes: ModelAxes) -> list[SampleRule]:
+    """The rules that fit all that is known, best first. There are none if the batch is ambiguous."""
+    arrays = [field for field in fields if field.is_array and field.ndim]
+    if certain := _certain_rule(fields, arrays, hints):
+        return [certain]
+    likely = list(_likely_rules(fields, arrays))
+    # That a batch is a pair, such as (x, y), is no evidence that it holds two examples.
+    lists = [items for items in _lists(fields) if items.path or items.shape[0] > 2 or not likely]
+    possible = [SampleRule(field.pattern) for field in [*arrays[:4], *lists]]
+    possible += [SampleRule(field.pattern, axis=1) for field in arrays[:1] if field.ndim > 1]
+    if arrays and axes.is_time_first(arrays[0].shape):
+        likely.insert(0, SampleRule(arrays[0].pattern, axis=1))
+        axes = ModelAxes()  # the first layer's leading size is then the time
+    rules = list(dict.fromkeys([*likely, *possible]))
+    if confirmed := [rule for rule in rules if rule.samples_in(fields) in hints.batch_sizes]:
+        return confirmed
+    if _is_one_graph(arrays):
+        return []
+    if not any(_has_label_for_each_item(items, arrays) for items in _lists(fields)):
+        confirmed = [rule for rule in rules if not rule.axis and rule.samples_in(fields) in axes.leading_sizes]
+    return confirmed[:1] or likely[:1]
+
+
+def _certain_rule(fields: list[Field], arrays: list[Field], hints: Hints) -> SampleRule | None:
+    for field in fields:
+        if field.kind == STATED_SIZE:
+            return SampleRule(field.pattern)
+    if hints.stacked and arrays:
+        return SampleRule(arrays[0].pattern)
+    # Graphs, molecules and point clouds are laid end to end, with an index that tells them apart.
+    indices = {field.name: field for field in arrays if field.kind == "int" and field.ndim == 1}
+    most_rows = max((field.shape[0] for field in arrays), default=0)
+    if "ptr" in indices:
+        return SampleRule(indices["ptr"].pattern, plus=-1)
+    if "offset" in indices and indices["offset"].shape[0] < most_rows:
+        return SampleRule(indices["offset"].pattern)
+    if "batch" in indices and indices["batch"].shape[0] not in hints.batch_sizes:
+        return SampleRule(indices["batch"].pattern, is_index=True)
+    return None
+
+
+def _likely_rules(fields: list[Field], arrays: list[Field]) -> Iterator[SampleRule]:
+    for items in _lists(fields):
+        if _holds_examples(items, arrays):
+            yield SampleRule(items.pattern)
+    if ids := [field for field in arrays if IDS_NAME.search(field.name)]:
+        yield SampleRule(ids[0].pattern, is_one=ids[0].ndim == 1)
+    if pictures := [field for field in arrays if field.ndim >= 4]:
+        yield SampleRule(pictures[0].pattern)
+    voters = arrays or [field for field in fields if field.ndim]
+    if voters and 2 * Counter(field.shape[0] for field in voters)[voters[0].shape[0]] > len(voters):
+        yield SampleRule(voters[0].pattern)
+
+
+def _lists(fields: list[Field]) -> list[Field]:
+    return [field for field in fields if field.kind == ITEMS and "*" not in field.pattern]
+
+
+def _is_one_graph(arrays: list[Field]) -> bool:
+    """Or many, with nothing to tell them apart."""
+    return any(field.name == "edge_index" and field.ndim == 2 for field in arrays)
+
+
+def _members(items: Field, arrays: list[Field]) -> list[Field]:
+    return [field for field in arrays if field.path[: len(items.path)] == items.path]
+
+
+def _has_label_for_each_item(items: Field, arrays: list[Field]) -> bool:
+    members = _members(items, arrays)
+    other_sizes = {field.shape[0] for field in arrays if field not in members}
+    return items.shape[0] in other_sizes and not any(field.shape[0] in other_sizes for field in members[:1])
+
+
+def _holds_examples(items: Field, arrays: list[Field]) -> bool:
+    """Whether a list has one example an item, as against the fields or views of a batch, such as (x, y)."""
+    members = _members(items, arrays)
+    if not members:
+        return not arrays and (items.shape[0] > 4 or bool(items.path))
+    first = members[0]
+    if _has_label_for_each_item(items, arrays):
+        return True
+    if first.ndim == 3 and _is_picture(first.shape):
+        return True
+    if first.ndim == 4:
+        return bool(VIDEO_NAME.search(first.name))
+    if first.ndim == 1 and (first.name or items.shape[0] > 2) and "*" in first.pattern:
+        return True
+    is_ragged = len({field.shape[0] for field in members if field.pattern == first.pattern}) > 1
+    return is_ragged and first.ndim <= 2
+
+
+def _is_picture(shape: tuple[int, ...]) -> bool:
+    for channels, sides, least in ((shape[0], shape[1:], 4), (shape[2], shape[:2], 16)):
+        if channels in _CHANNELS and least <= min(sides) and max(sides) <= _WIDEST_PICTURE * min(sides):
+            return True
+    return False

@@ -1,0 +1,49 @@
+"""Copies of small tensors, taken without waiting for the device and read at a later log step.
+
+A copy is one launch, where counting on the device would be several. It also frees the loader to refill its buffers.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+Snapshot = Any  # a tensor, perhaps still on its way to the host, or a NumPy array
+
+
+def take(value: torch.Tensor | np.ndarray) -> Snapshot:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) is not torch.Tensor:
+        value = _plain(value)
+    if value.requires_grad:
+        value = value.detach()
+    if value.is_cuda:
+        return value.to("cpu", non_blocking=True)
+    return value.clone()
+
+
+def as_array(snapshot: Snapshot) -> np.ndarray:
+    """Only once the device has passed the point at which the snapshot was taken."""
+    if isinstance(snapshot, np.ndarray):
+        return snapshot
+    if snapshot.dtype is torch.bfloat16:  # NumPy has none
+        snapshot = snapshot.float()
+    return snapshot.numpy() if snapshot.is_cpu else snapshot.cpu().numpy()
+
+
+def wait_for_snapshots() -> None:
+    """For observed steps, whose values are needed at once."""
+    if torch.cuda.is_initialized():
+        torch.cuda.current_stream().synchronize()
+
+
+def read_now(value: torch.Tensor | np.ndarray) -> np.ndarray:
+    snapshot = take(value)
+    wait_for_snapshots()
+    return as_array(snapshot)
+
+
+def _plain(tensor: Any) -> torch.Tensor:
+    """A subclass may do anything in `clone`."""
+    return tensor.to_local() if hasattr(type(tensor), "to_local") else tensor.as_subclass(torch.Tensor)

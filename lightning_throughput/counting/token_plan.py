@@ -1,0 +1,173 @@
+"""Decides, from an observed step, which embedding calls carry tokens and where their masks are to be found."""
+
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+
+import numpy as np
+
+from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.fields import Field
+from lightning_throughput.counting.hints import Hints
+from lightning_throughput.counting.model_calls import IdsCall, embeddings_in
+from lightning_throughput.counting.text import Source
+from lightning_throughput.counting.witness import Witness
+
+_NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias", re.IGNORECASE)
+_DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
+_MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
+_WIDEST_TUPLE = 3  # (head, relation, tail) or (user, item), which are no sequences
+
+
+class Role(Enum):
+    TOKENS = "tokens"
+    TARGET = "target"  # a decoder's input, which is not counted
+    NONE = "none"
+
+
+@dataclass
+class TokenPlan:
+    """What the observed steps have shown. Until one has shown an embedding, batches are read by their names."""
+
+    roles: dict[int, list[Role]] = field(default_factory=dict)  # by layer, for each of its calls in turn
+    callers: set[int] = field(default_factory=set)  # the layers whose arguments hold masks and labels
+    has_grad: bool = False  # False if the text only ever runs without gradients: it is frozen, or this is evaluation
+    is_time_first: bool = False
+    keeps_end: bool | None = False  # where ids were cut from a wider batch; None if they are not the batch's at all
+    vocabularies: set[int] = field(default_factory=set)
+    pad_ids: set[int] = field(default_factory=set)
+    embeds_other_things: bool = False  # such as the columns of a table
+
+    def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
+        calls = [call for call in witness.ids_calls if not _is_auxiliary(call)]
+        tokens = [call for call in calls if _holds_tokens(call, witness, fields, batch_texts, hints)]
+        if not tokens:
+            self.embeds_other_things |= any(not _may_hold_tokens(call, fields) for call in calls)
+            return
+        has_grad = any(call.has_grad for call in tokens)
+        if has_grad and not self.has_grad:
+            self.roles.clear()
+        elif self.has_grad and not has_grad:
+            return
+        self.has_grad = has_grad
+        tokens = [call for call in tokens if call.has_grad == has_grad]
+        roles: dict[int, list[Role]] = {}
+        for call, role in zip(tokens, _roles(tokens, witness, hints)):
+            roles.setdefault(call.layer.index, []).append(role)
+            if role is not Role.NONE:
+                self._note_embedding(call)
+        self.roles.update({index: turns for index, turns in roles.items() if set(turns) != {Role.NONE}})
+        ids = tokens[0].ids
+        if ids.ndim == 2 and ids.shape[0] != ids.shape[1]:
+            self.is_time_first = witness.axes.is_time_first(tuple(ids.shape)) and not _is_batch_first(
+                len(ids), fields, hints
+            )
+        self._align(snapshot.read_now(ids.T if self.is_time_first else ids), batch_texts)
+
+    def calls_to_count(self, calls: list[IdsCall]) -> list[tuple[IdsCall, Role]]:
+        counted: list[tuple[IdsCall, Role]] = []
+        turns: dict[int, int] = {}
+        for call in calls:
+            roles = self.roles.get(call.layer.index)
+            if roles and call.has_grad == self.has_grad:
+                turn = turns[call.layer.index] = turns.get(call.layer.index, -1) + 1
+                if (role := roles[turn % len(roles)]) is not Role.NONE:
+                    counted.append((call, role))
+        return counted
+
+    def _note_embedding(self, call: IdsCall) -> None:
+        embedding = max(embeddings_in(call.layer), key=lambda module: vars(module)["num_embeddings"])
+        self.vocabularies.add(vars(embedding)["num_embeddings"])
+        if (pad_id := vars(embedding).get("padding_idx")) is not None:
+            self.pad_ids.add(pad_id)
+        callers = [caller for caller in call.callers if any(map(call.ids.is_same_size, caller.arguments.values()))]
+        if callers:  # of those that know most, the outermost
+            best = max(callers, key=lambda caller: sum(bool(_MARKER.search(str(name))) for name in caller.arguments))
+            self.callers.add(best.layer.index)
+
+    def _align(self, ids: np.ndarray, batch_texts: list[Source]) -> None:
+        for source in batch_texts:
+            if source.text.ids and ids.ndim == 2 and source.rows == len(ids) and source.width > ids.shape[1]:
+                whole, width = snapshot.read_now(source.grid_of(source.text.ids)), ids.shape[1]
+                if np.array_equal(whole[:, :width], ids):
+                    self.keeps_end = False
+                else:
+                    self.keeps_end = True if np.array_equal(whole[:, -width:], ids) else None
+                return
+
+
+def _is_auxiliary(call: IdsCall) -> bool:
+    """Positions and segments are embedded too."""
+    if call.layer.is_compiled:
+        return False
+    if _NOT_TOKENS.search(call.layer.name.rpartition(".")[2]) or "Position" in type(call.layer.module).__name__:
+        return True
+    ids = snapshot.read_now(call.ids)
+    if ids.size < 2 or ids.min() > 2:  # positions count from 0, or from just past the pad id
+        return False
+    counts_up = any(size > 1 and (np.diff(ids, axis=axis) == 1).all() for axis, size in enumerate(ids.shape))
+    return counts_up and not re.search("tok|word|wte", call.layer.name)
+
+
+def _is_batch_first(rows: int, fields: list[Field], hints: Hints) -> bool:
+    """A layer that takes time first may be given a batch-first tensor, by mistake or on purpose."""
+    return hints.stacked and any(field.shape[:1] == (rows,) for field in fields[:1])
+
+
+def _may_hold_tokens(call: IdsCall, fields: list[Field]) -> bool:
+    is_table = any(field.kind == "float" and field.ndim in (2, 3) for field in fields)
+    return call.ids.ndim > 1 and call.ids.shape[-1] > _WIDEST_TUPLE and not is_table
+
+
+def _holds_tokens(
+    call: IdsCall, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints
+) -> bool:
+    shape, positions = tuple(call.ids.shape), call.ids.numel()
+    named = [source for source in batch_texts if source.text.is_named and source.text.ids]
+    if len(shape) == 1:  # rows laid end to end, or one id for each example
+        return any(source.rows * source.width == positions for source in named) or (
+            positions in witness.sequence_lengths and hints.reads_text
+        )
+    if named or (hints.reads_text and shape[-1] > 1):
+        return True
+    if witness.head_calls and sum(head.positions for head in witness.head_calls) > shape[0] and shape[-1] > 1:
+        return True
+    is_time_first = witness.axes.is_time_first(shape)
+    if not is_time_first and not _may_hold_tokens(call, fields):
+        return False
+    has_pad_id = any(vars(embedding).get("padding_idx") is not None for embedding in embeddings_in(call.layer))
+    # A model may put a class token in front.
+    return is_time_first or has_pad_id or bool({shape[-1], shape[-1] + 1} & witness.sequence_lengths)
+
+
+def _roles(calls: list[IdsCall], witness: Witness, hints: Hints) -> list[Role]:
+    names = " ".join(f"{layer.name} {type(layer.module).__name__}" for layer in witness.called.values()).lower()
+    has_two_sides = hints.encoder_decoder or ("encoder" in names and "decoder" in names)
+    head_positions = sum(head.positions for head in witness.head_calls)
+    roles: list[Role] = []
+    for number, call in enumerate(calls):
+        earlier = [other for other, role in zip(calls, roles) if role is Role.TOKENS]
+        path = " ".join([call.layer.name, *(caller.layer.name for caller in call.callers)])
+        is_last_and_scored = number == len(calls) - 1 and call.ids.numel() == head_positions
+        is_in_decoder = not call.layer.is_compiled and bool(_DECODER.search(path))
+        is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
+        if is_named_target or (earlier and has_two_sides and is_last_and_scored):
+            roles.append(Role.TARGET)
+        elif any(_is_added_to(call, other) for other in earlier[-1:]):
+            roles.append(Role.NONE)
+        else:
+            roles.append(Role.TOKENS)
+    return roles
+
+
+def _follows_another_side(earlier: list[IdsCall], call: IdsCall) -> bool:
+    """A model with only a decoder is called the same way each time."""
+    own_path = [caller.layer for caller in call.callers], call.layer
+    return any(([caller.layer for caller in other.callers], other.layer) != own_path for other in earlier)
+
+
+def _is_added_to(call: IdsCall, other: IdsCall) -> bool:
+    """Side by side in one module, several embeddings describe the same positions."""
+    same_parent = [caller.layer for caller in call.callers[-1:]] == [caller.layer for caller in other.callers[-1:]]
+    is_sibling = same_parent and call.layer is not other.layer and not call.layer.is_compiled
+    return is_sibling and call.ids.shape == other.ids.shape

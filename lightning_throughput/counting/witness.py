@@ -1,0 +1,143 @@
+"""Collects what an observed step shows of its batch: the evidence that every reading of a batch is checked against."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from lightning_throughput._torch import dispatch
+from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.model_calls import IdsTap, embeddings_in
+from lightning_throughput.counting.samples import ModelAxes
+from lightning_throughput.counting.sharing import sample_of
+from lightning_throughput.probes.layers import Layer
+
+_VOCABULARY_PADDING = 0.05  # a head may be wider than its embedding, or narrower, by this share
+_LAYERS_AFTER_HEAD = 4  # such as a value head or an adapter
+
+
+class ObservedAttention(NamedTuple):
+    """What the operators of an observed step showed."""
+
+    sequences: frozenset[tuple[int, int]] = frozenset()  # (rows, length) of each fused call
+    lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
+    keeps_to_documents: bool = False
+
+
+class HeadCall:
+    """A call of a layer whose output is as wide as a vocabulary."""
+
+    def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
+        self.layer, self.order = layer, order
+        self.positions = math.prod(logits.shape[:-1])
+        self.gets_gradient: snapshot.Snapshot | None = None  # for each position, once backward has run
+        self.error: Exception | None = None
+        logits.register_hook(self._note_gradient)
+
+    def _note_gradient(self, gradient: torch.Tensor | None) -> None:
+        """It runs inside the user's backward pass, so it keeps a fault for later."""
+        try:
+            if type(gradient) is torch.Tensor:
+                self.gets_gradient = self._positions_with_gradient(gradient)
+        except Exception as error:
+            self.error = error
+
+    @staticmethod
+    def _positions_with_gradient(gradient: torch.Tensor) -> snapshot.Snapshot:
+        with dispatch.unwatched(), torch.no_grad():
+            return snapshot.take(torch.linalg.vector_norm(gradient, math.inf, dim=-1) != 0)
+
+
+class Witness(IdsTap):
+    """A listener for the probes, during a step in which all layers have one."""
+
+    def __init__(self, keeps_input_sample: bool) -> None:
+        super().__init__(layers=None, embeddings=None)
+        self.attention = ObservedAttention()
+        self.called: dict[int, Layer] = {}
+        self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
+        self.input_sample: snapshot.Snapshot | None = None
+        self.input_elements = 0
+        self.packs_sequences = False
+        self._keeps_input_sample = keeps_input_sample
+        self._sequences: set[tuple[int, int]] = set()
+        self._vocabularies: set[int] = set()
+        self._widths: set[int] = set()  # of the embeddings
+        self._head_calls: list[HeadCall] = []
+        self._weighted_calls = 0
+
+    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().entered(layer, args, kwargs)
+        if layer.index not in self.called:
+            self.called[layer.index] = layer
+            for embedding in embeddings_in(layer):
+                self._vocabularies.add(vars(embedding)["num_embeddings"])
+                self._widths.add(vars(embedding).get("embedding_dim", 0))
+        self.packs_sequences |= any(isinstance(value, PackedSequence) for value in args)
+        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
+        if not tensors or tensors[0].is_nested or tensors[0].layout is not torch.strided:
+            return
+        if layer.weights or layer.is_compiled:
+            self._note_input(layer, tensors[0])
+
+    def left(self, layer: Layer, output: Any) -> None:
+        super().left(layer, output)
+        if not (layer.weights or layer.is_compiled) or not torch.is_grad_enabled():
+            return
+        self._weighted_calls += 1
+        if type(output) is torch.Tensor and output.requires_grad and output.ndim > 1 and not output.is_nested:
+            is_hidden_state = output.shape[-1] in self._widths and "head" not in layer.name
+            if self.is_vocabulary(output.shape[-1]) and not is_hidden_state:
+                self._head_calls.append(HeadCall(layer, self._weighted_calls, output))
+
+    @property
+    def axes(self) -> ModelAxes:
+        leading_sizes = frozenset(shape[0] for shape in self.first_inputs.values() if len(shape) > 1)
+        return ModelAxes(leading_sizes, frozenset(self._sequences | self.attention.sequences))
+
+    @property
+    def sequence_lengths(self) -> set[int]:
+        return {length for _, length in self.axes.sequences} | self.attention.lengths
+
+    @property
+    def head_calls(self) -> list[HeadCall]:
+        """Those of the vocabulary head, which is among the last layers to run."""
+        if not self._head_calls or self._head_calls[-1].order < self._weighted_calls - _LAYERS_AFTER_HEAD:
+            return []
+        return [call for call in self._head_calls if call.layer is self._head_calls[-1].layer]
+
+    @property
+    def ignores_order(self) -> bool:
+        """The model takes pictures one by one."""
+        kinds = [layer.module for layer in self.called.values()]
+        follows_time = self.sequence_lengths or any(isinstance(module, (nn.Conv1d, nn.Conv3d)) for module in kinds)
+        return any(isinstance(module, nn.Conv2d) for module in kinds) and not follows_time
+
+    def is_vocabulary(self, size: int) -> bool:
+        return is_one_of(size, self._vocabularies)
+
+    def scored_positions(self) -> list[np.ndarray]:
+        """For each call of the head that backward reached, which of its positions got a gradient."""
+        for call in self.head_calls:
+            if call.error:
+                raise call.error
+        snapshot.wait_for_snapshots()
+        return [snapshot.as_array(call.gets_gradient) for call in self.head_calls if call.gets_gradient is not None]
+
+    def _note_input(self, layer: Layer, tensor: torch.Tensor) -> None:
+        if self._keeps_input_sample and not self.first_inputs:
+            with dispatch.unwatched():
+                self.input_sample, self.input_elements = snapshot.take(sample_of(tensor.detach())), tensor.numel()
+        self.first_inputs.setdefault(layer.part, tuple(tensor.shape))
+        if tensor.ndim == 3 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
+            first, second, _ = tensor.shape
+            self._sequences.add((first, second) if layer.module.batch_first else (second, first))
+        elif tensor.ndim == 3 and isinstance(layer.module, nn.Conv1d):
+            self._sequences.add((tensor.shape[0], tensor.shape[2]))
+
+
+def is_one_of(size: int, vocabularies: set[int] | frozenset[int]) -> bool:
+    return any(math.isclose(size, vocabulary, rel_tol=_VOCABULARY_PADDING) for vocabulary in vocabularies)

@@ -1,0 +1,231 @@
+"""What steps cost: learnt from a few observations, and aware of when it needs another."""
+
+import math
+from functools import lru_cache
+from statistics import fmean
+from typing import NamedTuple
+
+from lightning_throughput.flops.predict.features import (
+    ACTIVITY,
+    BatchShapes,
+    Feature,
+    StepShape,
+    View,
+    batch_features,
+    step_features,
+    widths,
+)
+from lightning_throughput.flops.predict.fit import Features, Observations
+from lightning_throughput.flops.predict.formula import SAME_ACTIVITY, Formula, Sample
+from lightning_throughput.flops.predict.rows import Cost, RowCosts
+
+_FORETOLD = 0.001  # a prediction this close was right
+_FORETOLD_TO_TRUST = 2  # new shapes in a row
+_SAMPLES_TO_TRUST_STRIDES = 8  # with fewer, several strides fit
+_SAMPLES_TO_SETTLE = 10  # after this many we stop hoping for an exact fit, and take the best one
+_WANTED_STANDARD_ERROR = 0.005  # of the mean of a random cost, so that the total is within 1%
+_LOOKS_AFTER_A_CHANGE = 3  # to tell a new level from noise
+_SIMILAR_ACTIVITY = 0.25
+_MAX_SAMPLES = 128
+# A row this much longer than any observed may reach a sliding window, or leave an inexact fit behind.
+_EARLY_MARGIN, _LATE_MARGIN = 1.05, 1.5
+
+
+class Prediction(NamedTuple):
+    cost: Cost | None  # None if no observed step explains this one
+    is_settled: bool  # if not, a step like this one should be observed
+
+
+class CostModel:
+    """For one set of trainable weights."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.samples: list[Sample] = []
+        self.rows: RowCosts | None = None  # of the sample that showed most
+        self.has_seen_documents = False  # several to a row
+        self._is_noisy = False  # one shape has had several costs
+        self._misses: list[float] = []  # by how much each new shape was mispredicted
+        self._looks_owed = 0
+        self._formulas: dict[View, Formula] = {}
+        self.predict = lru_cache(maxsize=1024)(self._predict)
+        self.needs = lru_cache(maxsize=1024)(self._needs)
+
+    @property
+    def spread(self) -> float:
+        """How far a step's cost strays from its prediction, as a relative standard deviation."""
+        if not self.samples or self._formula(self.view).is_exact:
+            return 0.0
+        return self._formula(self.view).error
+
+    @property
+    def wants_documents(self) -> bool:
+        """Only a step with packed rows can show whether attention keeps to their documents."""
+        return not self.has_seen_documents and self.rows is not None and self.rows.has_attention
+
+    def set_view(self, view: View) -> None:
+        if view is not self.view:
+            self.view = view
+            self._forget_answers()
+
+    def learn(self, sample: Sample, after_a_pause: bool) -> bool:
+        """Returns True if the sample was needed, or was mispredicted."""
+        if not sample.step.is_whole:
+            self.samples.append(sample)
+            self._forget_answers()
+            return True
+        if sample.rows.needs_documents and not all(earlier.rows.follows_batch for earlier in self.samples):
+            self.samples, self._is_noisy = [], False  # now we know where the batch marks its documents
+        elif self.rows and self.rows.needs_documents and not sample.rows.follows_batch:
+            return False
+        twins = self._twins(self.view, sample.step) if self.samples else []
+        miss = self._miss(sample, twins)
+        was_settled = self.predict(self.view, sample.step).is_settled
+        self._looks_owed = max(self._looks_owed - 1, 0)
+        if twins and miss > _FORETOLD and not self._is_noisy:
+            if after_a_pause or all(twin.is_first for twin in twins):  # the cost has changed for good, it seems
+                self.samples, self._misses, self._looks_owed = [], [], _LOOKS_AFTER_A_CHANGE
+            else:
+                self._is_noisy = True
+        elif self.samples and not twins:
+            self._misses.append(miss)
+        self._is_noisy |= not sample.rows.follows_batch
+        self._add(sample)
+        return miss > _FORETOLD or not was_settled
+
+    def guess(self, step: StepShape) -> float:
+        """The nearest that we can come to a step that is not explained."""
+        if not self.samples:
+            return math.nan
+        formula = self._formula(self.view)
+        usual = fmean(sample.rows.cost.model for sample in self.samples)
+        return formula(step, formula.features(step)).model or usual
+
+    def varies_inside_the_step(self) -> bool:
+        """Whether the last two samples got different inputs, though nothing in their batches said so."""
+        if len(self.samples) < 2 or self._is_trusted():
+            return False
+        before, last = (sample.step for sample in self.samples[-2:])
+        same_batch = batch_features(before.batch, self.view) == batch_features(last.batch, self.view)
+        return same_batch and step_features(before, self.view) != step_features(last, self.view)
+
+    def _add(self, sample: Sample) -> None:
+        # The new part of a step may have missed work between its calls. A whole step with those calls replaces it.
+        called = {(call.layer, call.has_grad) for call in sample.step.calls}
+        kept = [
+            earlier
+            for earlier in self.samples[1 - _MAX_SAMPLES :]
+            if earlier.step.is_whole or not all((call.layer, False) in called for call in earlier.step.calls)
+        ]
+        self.samples = [*kept, sample]
+        self.rows = max((s.rows for s in reversed(self.samples) if s.step.is_whole), key=lambda rows: rows.insight)
+        self._forget_answers()
+
+    def _forget_answers(self) -> None:
+        self._formulas.clear()
+        self.predict.cache_clear()
+        self.needs.cache_clear()
+
+    def _formula(self, view: View) -> Formula:
+        if view not in self._formulas:
+            formula = Formula(self.samples, view)
+            steady = [sample for sample in self.samples if not sample.is_first]
+            if not formula.is_exact and any(sample.step.is_whole for sample in steady) and steady != self.samples:
+                formula = min(formula, Formula(steady, view), key=lambda formula: formula.error)
+            self._formulas[view] = formula
+        return self._formulas[view]
+
+    def _twins(self, view: View, step: StepShape) -> list[Sample]:
+        features = step_features(step, view)
+        return [
+            sample
+            for sample in self.samples
+            if _same_activity(sample.step.activity, step.activity) and sample.features(view) == features
+        ]
+
+    def _miss(self, sample: Sample, twins: list[Sample]) -> float:
+        if not self.samples:
+            return math.inf
+        expected = _mean_cost(twins).model if twins else self.guess(sample.step)
+        return abs(expected - sample.rows.cost.model) / max(sample.rows.cost.model, 1)
+
+    def _is_trusted(self) -> bool:
+        """Whether the formula can be used for new shapes without observing them."""
+        formula, count, last_misses = self._formula(self.view), len(self.samples), self._misses[-_FORETOLD_TO_TRUST:]
+        if self._is_noisy or (count >= _SAMPLES_TO_SETTLE and not formula.is_exact):
+            return count >= _SAMPLES_TO_SETTLE and formula.error / math.sqrt(count) <= _WANTED_STANDARD_ERROR
+        if len(last_misses) < _FORETOLD_TO_TRUST:
+            return False
+        if count >= _SAMPLES_TO_SETTLE:
+            return max(last_misses) <= 2 * _WANTED_STANDARD_ERROR
+        is_sure = count >= _SAMPLES_TO_TRUST_STRIDES or (formula.is_exact and not formula.is_strided)
+        return is_sure and max(last_misses) <= _FORETOLD
+
+    def _predict(self, view: View, step: StepShape) -> Prediction:
+        if self.rows is None:
+            return Prediction(None, False)
+        prediction = self._explain(view, step)
+        if prediction.cost is None and step.calls and step.activity:
+            # The same calls may take another path, as attention does for a batch with no padding.
+            for activity in self._formula(view).activities:
+                is_similar = math.isclose(activity, step.activity, rel_tol=_SIMILAR_ACTIVITY)
+                if is_similar and (cost := self._explain(view, step._replace(activity=activity)).cost):
+                    return Prediction(cost, False)
+        return prediction
+
+    def _explain(self, view: View, step: StepShape) -> Prediction:
+        if twins := self._twins(view, step):
+            return Prediction(_mean_cost(twins), not self._looks_owed and (not self._is_noisy or self._is_trusted()))
+        formula = self._formula(view)
+        if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
+            return Prediction(Cost(0, 0), True)  # the step was skipped
+        features = formula.features(step)
+        is_usual = not formula.activities or formula.activities[0] <= features[ACTIVITY] <= formula.activities[-1]
+        if not is_usual and not formula.uses_activity and len(formula.activities) < 3:
+            return Prediction(None, False)
+        is_trusted = self._is_trusted()
+        if is_trusted or len(self.samples) >= _SAMPLES_TO_SETTLE:
+            is_explained = formula.extends_to(features)
+        else:
+            is_explained = formula.is_exact and formula.observations.is_a_mix(features)
+        if not is_explained:
+            return Prediction(None, False)
+        is_settled = is_trusted and (is_usual or formula.uses_activity) and not self._relies_on_a_part(view, features)
+        return Prediction(formula(step, features), is_settled and not self._is_too_long(features, formula.points))
+
+    def _needs(self, batch: BatchShapes) -> bool:
+        """Whether a step should be observed, going by its batch alone."""
+        if self.rows is None or self._looks_owed:
+            return True
+        features = batch_features(batch, self.view)
+        points = [batch_features(sample.step.batch, self.view) for sample in self.samples if sample.step.is_whole]
+        if features in points:
+            return False
+        if not Observations(points).keeps_ratios(features) or self._is_too_long(features, points):
+            return True
+        return not self._is_trusted()
+
+    def _relies_on_a_part(self, view: View, features: Features) -> bool:
+        whole = [sample.features(view) for sample in self.samples if sample.step.is_whole]
+        if len(whole) == len(self.samples):
+            return False
+        return any(isinstance(name, Feature) and all(name not in seen for seen in whole) for name in features)
+
+    def _is_too_long(self, features: Features, points: list[Features]) -> bool:
+        has_attention = self.rows is not None and self.rows.has_attention
+        if not has_attention and self._formula(self.view).is_exact:
+            return False
+        margin = _EARLY_MARGIN if has_attention and len(self.samples) < _SAMPLES_TO_TRUST_STRIDES else _LATE_MARGIN
+        longest: dict[object, float] = {}
+        for point in points:
+            for source, width in widths(point):
+                longest[source] = max(longest.get(source, 0), width)
+        return any(width > margin * longest.get(source, 0) for source, width in widths(features))
+
+
+def _same_activity(first: int | None, second: int | None) -> bool:
+    return first is None or second is None or math.isclose(first, second, rel_tol=SAME_ACTIVITY)
+
+
+def _mean_cost(samples: list[Sample]) -> Cost:
+    return Cost._make(map(fmean, zip(*(sample.rows.cost for sample in samples))))

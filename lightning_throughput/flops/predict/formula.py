@@ -1,0 +1,152 @@
+"""The cost of a step as a formula of its features, from the steps that were observed."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from itertools import combinations
+from statistics import median_low
+from typing import NamedTuple
+
+from lightning_throughput.flops.predict.features import (
+    ACTIVITY,
+    STEP,
+    Feature,
+    Input,
+    Measure,
+    StepShape,
+    View,
+    dimensions,
+    step_features,
+)
+from lightning_throughput.flops.predict.fit import Features, LinearFit, Observations
+from lightning_throughput.flops.predict.rows import Cost, RowCosts
+from lightning_throughput.flops.predict.strides import Convolution, fit_convolutions
+
+SAME_ACTIVITY = 0.02  # logging and the like add a node now and then
+_MAX_CROSSED_INPUTS = 4
+
+
+@dataclass(eq=False)
+class Sample:
+    """An observed step, or the new part of one."""
+
+    step: StepShape
+    rows: RowCosts
+    convolutions: list[Convolution]
+    is_first: bool = False  # of the run, so it may do one-off work
+    _features: dict[View, Features] = field(default_factory=dict)
+
+    def features(self, view: View) -> Features:
+        if view not in self._features:
+            self._features[view] = step_features(self.step, view)
+        return self._features[view]
+
+
+class _Cross(NamedTuple):
+    """Attention from one sequence to another."""
+
+    queries: Input
+    keys: Input
+
+    def value(self, features: Features) -> float:
+        rows = features.get(Feature(self.queries, Measure.ROWS), 0)
+        sizes = [features.get(Feature(side, Measure.SIZE), 0) for side in self]
+        return math.prod(sizes) / rows if rows else 0
+
+
+class Formula:
+    def __init__(self, samples: list[Sample], view: View) -> None:
+        self._view = view
+        self.activities = sorted({s.step.activity for s in samples if s.step.activity is not None})
+        self._convolutions = None
+        if any(sample.convolutions for sample in samples):
+            points = [dimensions(sample.step, view) for sample in samples]
+            self._convolutions = fit_convolutions(points, [sample.convolutions for sample in samples])
+            self._dimension_count = len(points[0])
+        self._coarsest = self._convolutions.coarsest() if self._convolutions else ()
+        self.is_strided = bool(self._coarsest)
+        self._crosses: list[_Cross] = []
+        self._crosses = _crosses(Observations([self.features(sample.step) for sample in samples]))
+        self.points = [self.features(sample.step) for sample in samples]
+        self.observations = Observations(self.points)
+
+        costs = [sample.rows.cost for sample in samples]
+        rest = [cost.model - self._convolved(sample.step) for sample, cost in zip(samples, costs)]
+        chosen, self._rest = self._best_fit(rest)
+        self._square = _fit_if_any(chosen, [cost.palm - cost.model for cost in costs])
+        self._recompute = _fit_if_any(chosen, [cost.recompute for cost in costs])
+        self._spared = _fit_if_any(chosen, [cost.spared_by_precision for cost in costs])
+        self.is_exact = self._rest.is_exact
+        self.uses_activity = ACTIVITY in self._rest.weights
+        self.error = self._rest.error * sum(rest) / max(sum(cost.model for cost in costs), 1)
+
+    def features(self, step: StepShape) -> Features:
+        features = step_features(step, self._view)
+        for cross in self._crosses:
+            features[cross] = cross.value(features)
+        if self._coarsest and len(dims := dimensions(step, self._view)) == self._dimension_count:
+            positions = math.prod(size(dims) for size in self._coarsest)
+            features["strided positions"] = positions
+            features["strided pairs"] = positions * math.prod(size(dims) for size in self._coarsest if size.stride > 1)
+        if self.activities and step.is_whole:
+            features[ACTIVITY] = self._nearest_activity(step.activity)
+        return features
+
+    def extends_to(self, features: Features) -> bool:
+        """Features that moved together and cost nothing in all may part, since none can cost less than nothing."""
+        weights = self._rest.weights
+        is_plain = self.is_exact and self._convolutions is None and min(weights.values(), default=0) >= 0
+        return self.observations.keeps_ratios(features, only_with=weights if is_plain else None)
+
+    def __call__(self, step: StepShape, features: Features) -> Cost:
+        model = max(round(self._rest(features) + self._convolved(step)), 0)
+        square, recompute, spared = (
+            max(round(fit(features)), 0) for fit in (self._square, self._recompute, self._spared)
+        )
+        return Cost(model, model + square, recompute, min(spared, model))
+
+    def _nearest_activity(self, activity: int | None) -> int:
+        if activity is None:
+            return median_low(self.activities)
+        return next(
+            (known for known in self.activities if math.isclose(known, activity, rel_tol=SAME_ACTIVITY)), activity
+        )
+
+    def _convolved(self, step: StepShape) -> float:
+        if self._convolutions is None:
+            return 0
+        dims = dimensions(step, self._view)
+        return self._convolutions(dims) if len(dims) == self._dimension_count else 0
+
+    def _best_fit(self, costs: list[float]) -> tuple[Observations, LinearFit]:
+        """The fewer features suffice, the sooner the fit foretells new steps. So more must halve its error."""
+        tiers: list[Callable[[Hashable], bool]] = [_is_of_a_layer, lambda name: name != ACTIVITY, lambda name: True]
+        best = None
+        for is_used in tiers:
+            observations = Observations([{k: v for k, v in point.items() if is_used(k)} for point in self.points])
+            fit = observations.fit(costs)
+            if best is None or fit.error < best[1].error / 2:
+                best = observations, fit
+            if fit.is_exact:
+                break
+        assert best
+        return best
+
+
+def _is_of_a_layer(name: Hashable) -> bool:
+    if isinstance(name, Feature):
+        return not name.input.is_in_batch
+    if isinstance(name, _Cross):
+        return not name.queries.is_in_batch and not name.keys.is_in_batch
+    return name == STEP
+
+
+def _crosses(observations: Observations) -> list[_Cross]:
+    """Between the inputs whose sizes vary on their own."""
+    inputs = [name.input for name in observations.names if isinstance(name, Feature) and name.measure is Measure.SIZE]
+    pairs = combinations(inputs[:_MAX_CROSSED_INPUTS], 2)
+    return [_Cross(queries, keys) for queries, keys in pairs if queries.has_grad == keys.has_grad]
+
+
+def _fit_if_any(observations: Observations, costs: list[float]) -> LinearFit:
+    return observations.fit(costs) if any(costs) else LinearFit({}, 0.0)

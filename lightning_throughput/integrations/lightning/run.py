@@ -1,0 +1,261 @@
+"""One `fit`, `validate`, `test` or `predict` on one rank: tells the monitor what Lightning does, where no hook does."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_throughput.engine.monitor import Monitor
+from lightning_throughput.engine.records import Phase
+from lightning_throughput.integrations.lightning.loop import Loop
+from lightning_throughput.integrations.lightning.outputs import Outputs
+from lightning_throughput.messages import Messages
+from lightning_throughput.patching import Patches
+from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.units import Totals
+
+_NOTHING = nullcontext()
+_MOST_POSTPONED_BATCHES = 32  # for a profiler that never stops recording
+
+
+class Run:
+    """Every wrapper turns back into what it wraps when it is pickled, and all are removed by `finish`."""
+
+    def __init__(self, loop: Loop, monitor: Monitor, outputs: Outputs, messages: Messages) -> None:
+        self.loop, self.monitor, self.messages = loop, monitor, messages
+        self._outputs = outputs
+        self._patches = Patches()
+        self._profiler = loop.trainer.profiler
+        self._is_profiling = type(self._profiler).__name__ != "PassThroughProfiler"
+        self._postponed_batches = 0
+        self._fetches_in_step = False
+        self._model_has_run = False
+        self._batch_ended_a_step: bool | None = None  # None until the batch has ended
+        self._phase_before_backward = Phase.FORWARD
+        self._epoch = loop.trainer.current_epoch
+        self._totals_being_saved: Totals | None = None
+        self._model_context = _ModelContext(self)
+
+    def attach(self) -> None:
+        """Each wrapper that cannot be attached costs one message."""
+        trainer, strategy = self.loop.trainer, self.loop.trainer.strategy
+
+        def wrap(owner: Callable[[], Any], name: str, around: Callable[..., Any]) -> None:
+            self.messages.attempt(f"Following Lightning's {name}", lambda: self._patches.wrap(owner(), name, around))
+
+        self._fetches_in_step = bool(self.messages.attempt("Counting", lambda: self.loop.fetcher_of_the_step))
+        if not self.loop.is_training:
+            step = "validation_step" if self.loop.stage == "validate" else f"{self.loop.stage}_step"
+            wrap(lambda: strategy, step, self._evaluation_step)
+            return
+        self.messages.attempt("Following the loggers", self._outputs.join_lightnings_rows, self._patches)
+        wrap(lambda: trainer.profiler, "profile", self._profile)
+        wrap(lambda: trainer.profiler, "start", self._start_action)
+        wrap(lambda: strategy, "training_step", self._step_with_counts)
+        wrap(lambda: strategy, "optimizer_step", self._optimizer_step)
+        wrap(lambda: strategy, "remove_checkpoint", partial(self._during, Phase.CHECKPOINT))
+        wrap(lambda: trainer, "save_checkpoint", self._save_checkpoint)
+        wrap(lambda: self.loop.validation_loop, "run", partial(self._during, Phase.VALIDATION))
+
+    # From the callback's hooks
+
+    def begin_batch(self, batch: Any) -> None:
+        self._model_has_run, self._batch_ended_a_step = False, None
+        self.monitor.begin_batch()
+        if not self._fetches_in_step:
+            self._add_batch(batch)
+
+    def begin_backward(self, loss: torch.Tensor) -> None:
+        self._phase_before_backward = self.monitor.begin_backward(loss)
+
+    def end_backward(self) -> None:
+        """With automatic optimization the optimizer or the batch's end comes next, so no mark is spent here."""
+        if not self.loop.trainer.lightning_module.automatic_optimization:
+            self.monitor.enter(self._phase_before_backward)
+
+    def end_batch(self) -> None:
+        ended_a_step = self._end_batch_once()
+        self._model_has_run, self._batch_ended_a_step = False, None
+        if not self.loop.is_training:
+            self.monitor.enter(Phase.DATA_WAIT)
+        elif ended_a_step:
+            step = self.loop.step
+            row = self.monitor.after_step(step, self._remaining_seconds)
+            if self.monitor.benchmark_is_done:
+                self.loop.stop()
+            if row:
+                self._outputs.write_row(row, step, self.loop.trainer.current_epoch, self.monitor.headline_unit)
+
+    def end_epoch(self) -> None:
+        self._epoch = self.loop.trainer.current_epoch
+        self._outputs.flush()
+        self.monitor.enter(Phase.OTHER)
+
+    def totals_to_save(self) -> Totals:
+        """Outside a save that all ranks take part in, these are the totals of the last log step."""
+        if self._totals_being_saved is not None:
+            return self._totals_being_saved
+        return self.monitor.totals_now() if self.loop.trainer.world_size == 1 else self.monitor.history.totals
+
+    def finish(self, failed: bool) -> RunSummary | None:
+        try:
+            self._outputs.flush()
+        finally:
+            self._patches.undo()
+            step = max(self.loop.step - 1, 0)
+            row = self.monitor.finish(step, failed)
+        if row:
+            epoch = self.loop.trainer.current_epoch if failed else self._epoch
+            self._outputs.write_row(row, step, epoch, self.monitor.headline_unit)
+            self._outputs.flush()
+        summary = self.monitor.summary()
+        if summary and self.loop.is_training:
+            self._outputs.write_summary(summary, step)
+        return summary
+
+    def _add_batch(self, batch: Any) -> None:
+        parts = self.messages.attempt("Counting", self.loop.parts, batch)
+        if parts is None or parts:
+            self.monitor.add_batch(batch, parts or [batch])
+
+    def _end_batch_once(self) -> bool:
+        if self._batch_ended_a_step is None:
+            self._batch_ended_a_step = not self.loop.is_accumulating()
+            self.monitor.end_batch(self._batch_ended_a_step)
+        return self._batch_ended_a_step
+
+    def _remaining_seconds(self, step_seconds: float) -> float:
+        return self.loop.remaining_seconds(self.monitor.steps, step_seconds)
+
+    # Lightning brackets what it does with `trainer.profiler`, by name
+
+    def _profile(self, profile: Callable[[str], Any], action_name: str) -> AbstractContextManager[Any]:
+        if action_name == "run_training_batch":
+            self._model_context.inner = profile(action_name) if self._is_profiling else _NOTHING
+            return self._model_context
+        if action_name == "run_training_epoch":
+            self.monitor.enter(Phase.DATA_WAIT)  # it starts the loader's workers
+        # The default profiler does nothing, but slowly. Skipping it pays for much of our own time.
+        return profile(action_name) if self._is_profiling else _NOTHING
+
+    def _start_action(self, start: Callable[[str], None], action_name: str) -> None:
+        if action_name.endswith("train_dataloader_next") and not self._fetches_in_step:
+            if self._outputs.waiting:
+                self._outputs.flush()
+            self.monitor.enter(Phase.DATA_WAIT)
+        start(action_name)
+
+    # The step
+
+    def start_model(self, patches: Patches) -> None:
+        if self._fetches_in_step:  # the model starts once it has its first batch
+            self._outputs.flush()
+            self.messages.attempt("Counting", self._follow_fetches, patches)
+        else:
+            self.monitor.start_model(self._may_observe())
+
+    def stop_model(self) -> None:
+        self.monitor.stop_model()
+        self._model_has_run = True
+
+    def _may_observe(self) -> bool:
+        """An observed step would spoil a profile of torch's."""
+        if not self._is_profiling or self._postponed_batches >= _MOST_POSTPONED_BATCHES:
+            return True
+        action = getattr(getattr(self._profiler, "profiler", None), "current_action", None)
+        if action is None or action.name == "NONE":
+            return True
+        self._postponed_batches += 1
+        return False
+
+    def _follow_fetches(self, patches: Patches) -> None:
+        fetcher = self.loop.fetcher_of_the_step
+        patches.replace(fetcher, "iterator", _Fetches(fetcher.iterator, self._fetch))
+
+    def _fetch(self, batches: Iterator[Any]) -> Any:
+        fetched = self._during(Phase.DATA_WAIT, next, batches)
+        if fetched[0] is not None:
+            self._add_batch(fetched[0])
+            self.monitor.start_model(self._may_observe())
+        return fetched
+
+    def _evaluation_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._model_context:
+            return self._step_with_counts(step, *args, **kwargs)
+
+    def _step_with_counts(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = step(*args, **kwargs)
+        if not isinstance(output, torch.Tensor) and isinstance(output, Mapping) and "throughput" in output:
+            self.monitor.count(output["throughput"])
+        return output
+
+    def _optimizer_step(self, step: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
+        """The closure is the model's, however often the optimizer calls it."""
+
+        def model() -> Any:
+            self.monitor.enter(Phase.FORWARD)
+            loss = closure()
+            self.monitor.enter(Phase.OPTIMIZER)
+            return loss
+
+        try:
+            return step(optimizer, model, *args, **kwargs)
+        finally:
+            if not self.loop.trainer.lightning_module.automatic_optimization:
+                self.monitor.enter(Phase.FORWARD)
+
+    # Pauses
+
+    def _during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if phase is Phase.VALIDATION:
+            self._outputs.flush()
+        before = self.monitor.enter(phase)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.monitor.enter(before)
+
+    def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._model_has_run:  # a callback ahead of ours is saving
+            self.messages.attempt("Measuring", self._end_batch_once)
+        before = self.monitor.enter(Phase.CHECKPOINT)
+        if not self.loop.trainer.interrupted:
+            self._totals_being_saved = self.monitor.totals_now()
+        try:
+            return save(*args, **kwargs)
+        finally:
+            self._totals_being_saved = None
+            self.monitor.enter(before)
+
+
+class _ModelContext:
+    """Brackets a step with its backward pass and optimizer, inside the profiler's own context."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._patches = Patches()
+        self.inner: AbstractContextManager[Any] = _NOTHING
+
+    def __enter__(self) -> None:
+        self.inner.__enter__()
+        self._run.start_model(self._patches)
+
+    def __exit__(self, *error: Any) -> bool | None:
+        self._run.stop_model()
+        self._patches.undo()
+        return self.inner.__exit__(*error)
+
+
+class _Fetches:
+    """Stands in for the iterator of a step that fetches for itself."""
+
+    def __init__(self, batches: Iterator[Any], fetch: Callable[[Iterator[Any]], Any]) -> None:
+        self._batches, self._fetch = batches, fetch
+
+    def __next__(self) -> Any:
+        return self._fetch(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return iter, (self._batches,)

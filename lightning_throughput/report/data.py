@@ -1,0 +1,48 @@
+"""What a summary holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a run ran on, and where its figures came from."""
+
+    device: str  # rank 0's, like the peak
+    devices: int
+    peak_flops: float | None
+    peak_source: str  # "rated", "given" or "measured"
+    flops_source: str  # "observation", "flops=" or "flops_per_token="
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is worth changing."""
+
+    cause: str  # a key of the breakdown, "float32" or "throttling"
+    share: float  # of the run's wall time
+    gain: float  # the most that fixing it could add to the speed: 0.25 is 25% faster
+    evidence: str
+    change: str
+
+
+@dataclass(frozen=True)
+class SummaryData:
+    """The fields of a `RunSummary`, as its file holds them."""
+
+    setup: Setup
+    steps: int
+    measured_steps: int
+    wall_seconds: float
+    totals: dict[str, Any]  # as under `seen/`, over the job's lifetime; None where unknown
+    rates: dict[str, float]  # by their logged keys, over all measured steps of this run
+    breakdown: dict[str, float]  # shares of the wall time
+    findings: list[Finding]
+    slowest_rank: int | None = None  # None on one device
+    slowest_host: str | None = None
+    observed_steps: int = 0
+    flops_spread: float = 0.0  # how far an observed step's FLOPs strayed from the fit, as a relative deviation
+    notes: list[str] = field(default_factory=list)
+    curve: list[dict[str, float]] = field(default_factory=list)
+    benchmark: list[dict[str, float]] = field(default_factory=list)
+    headline: str = "samples"  # the unit that is shown first

@@ -1,0 +1,25 @@
+"""Numbers and names as people read them."""
+
+
+def number(value: float, space: str = "") -> str:
+    """Three significant digits and an SI prefix."""
+    for prefix in ("", "k", "M", "G", "T", "P", "E", "Z", "Y"):
+        if abs(value) < 999.5:
+            return f"{value:.3g}{space}{prefix}"
+        value /= 1000
+    return f"{value * 1e27:.3g}{space}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((3600, "h"), (60, "min"), (0.9995, "s")):
+        if seconds >= size * (2 if size > 1 else 1):
+            return f"{seconds / round(size):,.{3 if seconds / size < 999 else 6}g} {unit}"
+    return f"{seconds * 1000:.3g} ms"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else f"{share * 100:.2g}%"
+
+
+def spoken(unit: str) -> str:
+    return unit.replace("_", " ")

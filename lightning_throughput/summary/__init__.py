@@ -1,0 +1,1 @@
+"""Only for pickles from release 0.1."""

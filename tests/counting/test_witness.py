@@ -1,0 +1,388 @@
+"""Steps that do not feed their batch straight to the model. Each count is worked out by hand."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as T
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_throughput import BatchCounts, ThroughputMFUCallback
+from tests import models as M
+from tests.helpers import Batches, Module, fit, make_trainer, padded
+from tests.models import Tiny, llama, lm_loss
+
+STEPS = 5  # the last three are not observed
+
+
+def ints(*shape):
+    return torch.randint(2, 100, shape)
+
+
+def counts(net, step, batch, **options):
+    """For one batch: samples, tokens, padding, loss tokens and frames."""
+    run = fit(Module(net, step), [batch] * STEPS, **options)
+    assert run.warnings == []
+    return tuple(total and total / STEPS for total in map(run.summary.totals.get, BatchCounts._fields))
+
+
+def cross_entropy(logits, targets, **options):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), **options)
+
+
+def log_probs(logits, targets):
+    return logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0]
+
+
+def without_mask(*lengths):
+    return {key: value for key, value in padded(lengths).items() if key != "attention_mask"}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"), [((32, 8, 8, 8), (4, 56, 72, 52, None)), ((8, 7), (2, 15, 1, 13, None))]
+)
+def test_padding_that_only_the_labels_show(lengths, expected):
+    assert counts(llama(), lm_loss, without_mask(*lengths)) == expected
+    assert counts(None, None, without_mask(*lengths)) == expected
+
+
+def test_padding_with_the_end_of_text_token():
+    ids = torch.tensor([[5, 6, 9, 9, 9, 9], [5, 9, 7, 8, 4, 9]])
+    labels = torch.tensor([[5, 6, 9, -100, -100, -100], [5, 9, 7, 8, 4, 9]])
+    assert counts(llama(), lm_loss, {"input_ids": ids, "labels": labels}) == (2, 9, 3, 7, None)
+
+
+def test_the_unscored_last_tokens_of_masked_language_modelling_are_no_padding():
+    ids = ints(4, 16).index_fill(1, torch.tensor([15]), 3)
+    labels = torch.full_like(ids, -100).index_fill(1, torch.tensor([2, 9]), 50)
+    net = T.BertForMaskedLM(T.BertConfig(**M.SIZES))
+    assert counts(net, lm_loss, {"input_ids": ids, "labels": labels}) == (4, 64, 0, 8, None)
+
+
+@pytest.mark.parametrize("wrap", [lambda ids: ids, lambda ids: {"input_ids": ids}], ids=["bare", "named"])
+@pytest.mark.parametrize("prepare", [lambda net: net, lambda net: torch.compile(net, backend="eager")])
+def test_a_block_that_the_step_slices(wrap, prepare):
+    def step(net, batch):
+        ids = batch["input_ids"] if isinstance(batch, dict) else batch
+        return cross_entropy(net(ids[:, :-1].contiguous()), ids[:, 1:])
+
+    assert counts(prepare(Tiny()), step, wrap(ints(8, 17))) == (8, 128, 0, 128, None)
+
+
+def test_labels_that_are_made_in_the_step():
+    assert counts(llama(), lm_loss, {"input_ids": ints(2, 16)}) == (2, 32, 0, 30, None)
+
+
+MASK = torch.arange(100) < torch.tensor([10, 10, 10, 100])[:, None]
+LOSSES = {
+    "times a mask": lambda logits, y, m: (cross_entropy(logits, y, reduction="none") * m.flatten()).sum(),
+    "filled labels": lambda logits, y, m: cross_entropy(logits, y.masked_fill(~m, -100)),
+    "smoothed": lambda logits, y, m: cross_entropy(logits, y.masked_fill(~m, -1), ignore_index=-1, label_smoothing=0.1),
+    "classes second": lambda logits, y, m: F.cross_entropy(logits.transpose(1, 2), y, reduction="none")[m].mean(),
+    "chosen first": lambda logits, y, m: F.cross_entropy(logits[m], y[m]),
+    "gathered": lambda logits, y, m: -((log_probs(logits, y) * m).sum(1) / m.sum(1)).mean(),
+    "where": lambda logits, y, m: -torch.where(m, log_probs(logits, y), 0).sum(),
+    "one-hot": lambda logits, y, m: -((F.one_hot(y, 100) * logits.log_softmax(-1)).sum(-1) * m).sum(),
+    "in chunks": lambda logits, y, m: torch.cat(
+        [
+            F.cross_entropy(chunk, targets, reduction="none")
+            for chunk, targets in zip(logits.flatten(0, 1).split(64), y.masked_fill(~m, -100).flatten().split(64))
+        ]
+    ).sum(),
+    "with a z-loss": lambda logits, y, m: cross_entropy(logits, y.masked_fill(~m, -100)) + logits.logsumexp(-1).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_however_the_loss_is_written(name):
+    def step(net, batch):
+        return LOSSES[name](net(batch["input_ids"]).logits, batch["target_ids"], batch["target_mask"])
+
+    batch = {"input_ids": torch.arange(400).view(4, 100) % 97, "target_ids": ints(4, 100), "target_mask": MASK}
+    assert counts(llama(), step, batch) == (4, 400, 0, 130, None)
+
+
+def test_a_loss_that_no_reading_agrees_with_is_absent_with_one_message():
+    def step(net, batch):
+        return net(batch["input_ids"]).logits[:, ::3].square().mean()
+
+    run = fit(Module(llama(), step), [padded([9, 9])] * STEPS)
+    (message,) = run.warnings
+    assert "Loss tokens" in message and "throughput" in message
+    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18 * STEPS, None)
+
+
+def test_an_ignore_index_of_the_losss_own():
+    y = ints(4, 32)
+    y[:, ::2] = 0
+    found = counts(Tiny(), lambda net, b: cross_entropy(net(b[0]), b[1], ignore_index=0), (ints(4, 32), y))
+    assert found == (4, 128, 0, 64, None)
+
+
+def test_labels_that_are_drawn_anew_in_each_step():
+    scored = []
+
+    def step(net, batch):
+        chosen = torch.rand(4, 16) < 0.3
+        scored.append(int(chosen.sum()))
+        ids = batch["input_ids"]
+        return net(ids.masked_fill(chosen, 1), labels=ids.masked_fill(~chosen, -100)).loss
+
+    run = fit(Module(T.BertForMaskedLM(T.BertConfig(**M.SIZES)), step), [{"input_ids": ints(4, 16)}] * 20)
+    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (20 * 64, sum(scored))
+
+
+def test_strings_that_the_step_tokenises():
+    def step(net, texts):
+        return lm_loss(net, padded([len(text.split()) for text in texts]))
+
+    batches = [["a b c", "a " * (4 + i)] for i in range(16)]
+    run = fit(Module(llama(), step), batches)
+    assert (run.summary.totals["samples"], run.summary.totals["tokens"]) == (32, 16 * 7 + 120)
+    assert run.summary.rates["throughput/device/mfu"] and not run.warnings
+
+
+@pytest.mark.parametrize("passes_mask", [True, False])
+def test_only_the_padding_that_ran(passes_mask):
+    def step(net, batch):
+        trimmed = {key: value[:, :40] for key, value in batch.items() if passes_mask or key != "attention_mask"}
+        return lm_loss(net, trimmed)
+
+    assert counts(llama(), step, padded([40, 16], 512)) == (2, 56, 24, 54, None)
+
+
+def test_completions_that_the_step_generates():
+    def step(net, batch):
+        options = {"max_new_tokens": 24, "min_new_tokens": 24, "num_return_sequences": 4, "use_cache": True}
+        ids = net.generate(**batch, do_sample=True, pad_token_id=0, **options)
+        scores = log_probs(net(ids, attention_mask=torch.ones_like(ids)).logits[:, 7:-1], ids[:, 8:])
+        advantages = torch.tensor([1.0, -1, 1, -1, 0, 0, 0, 0])  # all answers to the second prompt are as good
+        return -(scores * advantages[:, None]).mean()
+
+    batch = {"input_ids": ints(2, 8), "attention_mask": torch.ones(2, 8).long()}
+    assert counts(llama(), step, batch) == (2, 256, 0, 192, None)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda net, batch: lm_loss(net[0], batch) + lm_loss(net[0], batch),
+        lambda net, batch: sum(lm_loss(net[0], {k: v.clone() for k, v in batch.items()}) for _ in range(2)),
+        lambda net, batch: lm_loss(net[0], batch) + torch.no_grad()(lm_loss)(net[1], batch),
+    ],
+    ids=["twice", "twice on copies", "a reference model"],
+)
+def test_several_passes_count_once(step):
+    assert counts(nn.ModuleList([llama(), llama()]), step, padded([8, 5])) == (2, 13, 3, 11, None)
+
+
+def test_an_optimizer_that_calls_its_closure_again():
+    module = Module(llama(), lm_loss, lambda module: torch.optim.LBFGS(module.parameters(), max_iter=3, lr=0.01))
+    totals = fit(module, [padded([8, 5])] * STEPS).summary.totals
+    assert (totals["tokens"], totals["loss_tokens"]) == (13 * STEPS, 11 * STEPS)
+
+
+def test_two_towers_count_both():
+    def step(net, batch):
+        return sum(tower(**batch[side])[0].mean() for tower, side in zip(net, ("query", "passage")))
+
+    net = nn.ModuleList(T.BertModel(T.BertConfig(**M.SIZES)) for _ in range(2))
+    batch = {"query": padded([8, 3]), "passage": padded([8, 6])}
+    batch = {side: {key: text[key] for key in ("input_ids", "attention_mask")} for side, text in batch.items()}
+    assert counts(net, step, batch) == (2, 25, 7, None, None)
+
+
+def test_an_encoder_decoder_has_its_source_for_tokens():
+    from tests.flops.test_models import own_loss, t5
+
+    batch = {**padded([8, 5]), "labels": padded([8, 2])["labels"]}
+    assert counts(t5(), own_loss, batch) == (2, 13, 3, 10, None)
+
+
+def test_a_mask_that_is_true_on_padding():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.layer = nn.Embedding(100, 16), nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+
+        def forward(self, x, mask):
+            return self.layer(self.embed(x), src_key_padding_mask=mask).mean()
+
+    batch = padded([8, 6])["input_ids"], ints(2)
+    assert counts(Encoder(), lambda net, b: net(b[0], b[0] == 0), batch) == (2, 14, 2, None, None)
+
+
+@pytest.mark.parametrize("layer", [lambda: nn.LSTM(16, 16), lambda: nn.TransformerEncoderLayer(16, 2, 16)])
+def test_time_first(layer):
+    def step(net, batch):
+        hidden = net[1](net[0](batch[0]))
+        return cross_entropy(net[2](hidden[0] if isinstance(hidden, tuple) else hidden), batch[1])
+
+    net = nn.ModuleList([nn.Embedding(100, 16), layer(), nn.Linear(16, 100)])
+    assert counts(net, step, (ints(32, 4), ints(32, 4))) == (4, 128, 0, 128, None)
+
+
+def positions(*lengths, width=0):
+    found = torch.cat([torch.arange(length) for length in lengths])
+    return F.pad(found, (0, max(width - len(found), 0)))[None]
+
+
+def block_mask(*lengths):
+    return torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool()[None, None]
+
+
+PACKED = {
+    "position 0 as padding": (
+        {"input_ids": F.pad(ints(1, 42), (0, 22)), "position_ids": positions(20, 13, 9, width=64)},
+        (3, 42, 22),
+    ),
+    "boundaries with and without padding": (
+        {
+            "tokens": ints(1, 32),
+            "cu_seqlens": torch.tensor([[0, 10, 17, 32, -1, -1]]),
+            "cu_seqlens_unpadded": torch.tensor([[0, 10, 17, 22, -1, -1]]),
+        },
+        (3, 22, 10),
+    ),
+    "rotary positions of three axes": (
+        {"input_ids": ints(1, 14), "position_ids": positions(5, 1, 1, 7).expand(3, 1, 14)},
+        (4, 14, 0),
+    ),
+    "lengths": ({"tokens": ints(4, 5), "token_lens": torch.tensor([5, 1, 1, 1])}, (4, 8, 12)),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("runs_a_model", [False, True])
+def test_packed_and_padded_rows(name, runs_a_model):
+    batch, expected = PACKED[name]
+    step = (lambda net, batch: net(next(iter(batch.values()))).mean()) if runs_a_model else None
+    assert counts(Tiny(), step, batch)[:3] == expected
+
+
+def test_padding_that_sees_itself_in_a_block_mask():
+    batch = {"input_ids": F.pad(ints(1, 22), (0, 10)), "attention_mask": block_mask(12, 10, *[1] * 10)}
+    assert counts(llama(), lm_loss, batch, pad_token_id=0)[:3] == (2, 22, 10)
+
+
+def test_triples_of_a_knowledge_graph_are_no_tokens():
+    def step(net, batch):
+        return sum((net[0](t[:, 0]) + net[1](t[:, 1]) - net[0](t[:, 2])).norm() for t in batch)
+
+    net = nn.ModuleList([nn.Embedding(100, 8), nn.Embedding(100, 8)])
+    assert counts(net, step, (ints(8, 3), ints(8, 3))) == (8, None, None, None, None)
+
+
+def floats(*shape):
+    return torch.randn(shape)
+
+
+def first_of(net, batch):
+    return net(batch[0]).mean()
+
+
+SAMPLES = {
+    "point clouds": ((floats(32, 1024, 3), floats(32, 1024, 3)), nn.Linear(3, 3), first_of, 32),
+    "forecasts": ((floats(4, 96, 7), floats(4, 24, 7)), nn.Linear(7, 3), first_of, 4),
+    "square forecasts": ((floats(4, 8, 8), floats(4, 8, 8)), nn.Linear(8, 3), first_of, 4),
+    "pairs": (
+        [(floats(16000), label) for label in range(8)],
+        nn.Linear(16000, 1),
+        lambda net, batch: net(torch.stack([waveform for waveform, _ in batch])).mean(),
+        8,
+    ),
+    "a list beside labels": (
+        {"bags": [floats(100, 8) for _ in range(4)], "label": ints(4)},
+        nn.Linear(8, 1),
+        lambda net, batch: sum(net(bag).mean() for bag in batch["bags"]),
+        4,
+    ),
+    "molecules": ({"pos": floats(60, 3), "z": ints(60), "batch": torch.arange(60) // 15}, None, None, 4),
+    "offsets": ({"coord": floats(900, 3), "offset": torch.tensor([400, 900])}, None, None, 2),
+    "a sampled graph": ({"x": floats(90, 4), "edge_index": ints(2, 300), "batch_size": 16}, None, None, 16),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("runs_a_model", [False, True])
+def test_samples(name, runs_a_model):
+    batch, net, step, expected = SAMPLES[name]
+    if name != "square forecasts" or runs_a_model:  # by their shapes alone, these are two pictures
+        assert counts(net, step if runs_a_model else None, batch) == (expected, None, None, None, None)
+
+
+def test_the_loaders_batch_size_checks_the_axis_and_is_never_the_count():
+    def collate(rows):
+        return nn.utils.rnn.pad_sequence(rows)
+
+    loader = DataLoader([floats(length, 2) for length in (4, 3, 2, 4, 9, 5, 6, 7, 8, 3)], 4, collate_fn=collate)
+    assert fit(Module(), loader).log["seen/samples"] == [4, 8, 10]
+
+
+FRAMES = {
+    "a volume": ({"image": floats(2, 3, 16, 16, 16), "label": ints(2, 16, 16, 16)}, None),
+    "an unnamed volume": ((floats(2, 3, 16, 16, 16), ints(2, 1, 16, 16, 16)), None),
+    "a bag of tiles": ({"tiles": floats(2, 50, 3, 8, 8), "label": ints(2)}, None),
+    "a scan": (floats(2, 1, 8, 16, 16), None),
+    "two pathways": ({"video": [floats(2, 3, 4, 8, 8), floats(2, 3, 16, 8, 8)], "label": ints(2)}, 32),
+}
+
+
+@pytest.mark.parametrize("name", FRAMES)
+def test_frames(name):
+    batch, frames = FRAMES[name]
+    assert counts(None, None, batch) == (2, None, None, None, frames)
+
+
+def test_an_unnamed_bag_of_tiles():
+    step = lambda net, batch: net(batch[0].flatten(0, 1)).mean()  # noqa: E731
+    assert counts(nn.Conv2d(3, 2, 3), step, (floats(2, 50, 3, 8, 8), ints(2))) == (2, None, None, None, None)
+
+
+LENGTHS = torch.tensor([16000, 2000, 2000, 2000])
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        {"audio": floats(4, 16000), "lengths": LENGTHS},
+        {"audio": floats(4, 16000), "wav_lens": LENGTHS / 16000},
+        {"input_values": floats(4, 16000), "attention_mask": (torch.arange(16000) < LENGTHS[:, None]).long()},
+        (floats(4, 16000), LENGTHS),
+    ],
+    ids=["lengths", "relative", "mask", "unnamed"],
+)
+def test_the_padding_of_waveforms(time, batch):
+    def step(net, batch):
+        time.spend(1)
+        return net((next(iter(batch.values())) if isinstance(batch, dict) else batch[0])[:, None]).mean()
+
+    summary = fit(Module(nn.Conv1d(1, 2, 10, 10), step), [batch] * STEPS).summary
+    assert summary.rates["throughput/device/useful_mfu"] / summary.rates["throughput/device/mfu"] == pytest.approx(
+        22 / 64
+    )
+    assert summary.findings[0].cause == "padding" and "66%" in summary.findings[0].evidence
+    assert "tokens" not in summary.totals
+
+
+def test_captions_keep_their_key_but_are_not_the_headline(time):
+    def step(net, batch):
+        time.spend(1)
+        with torch.no_grad():
+            text = net[0](batch["input_ids"])[0]
+        return net[1](batch["pixel_values"]).mean() * text.mean()
+
+    net = nn.ModuleList([T.BertModel(T.BertConfig(**M.SIZES)), nn.Conv2d(3, 3, 3)])
+    run = fit(Module(net, step), [{"input_ids": ints(2, 8), "pixel_values": floats(2, 3, 8, 8)}] * STEPS, verbose=True)
+    assert run.summary.rates["throughput/tokens_per_sec"] == 16 and run.summary.headline == "samples"
+    assert "samples/s" in run.trainer.progress_bar_metrics and "Speed   2 samples/s" in str(run.summary)
+
+
+def test_evaluation_counts_what_the_model_received():
+    def step(net, batch):
+        return lm_loss(net, {key: value[:, :8] for key, value in batch.items()})
+
+    trainer = make_trainer(ThroughputMFUCallback(peak_flops=1e9))
+    trainer.test(Module(llama(), step), Batches([padded([8, 5], 32)] * STEPS))
+    seen = [trainer.callback_metrics[f"test/seen/{name}"] for name in ("tokens", "padding_tokens", "loss_tokens")]
+    assert seen == [13 * STEPS, 3 * STEPS, 11 * STEPS]

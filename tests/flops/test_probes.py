@@ -1,0 +1,221 @@
+"""FLOPs that the batch's shape does not show. Each step tells the test what it ran, and the cost is a closed form."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests import models as M
+from tests.helpers import Module, fit, padded, tokens
+from tests.models import causal_pairs, llama, llama_flops, lm_loss
+
+WEIGHT = 2 * 16 * 16  # the forward FLOPs of a Linear(16, 16) for one row
+
+
+def linears(count):
+    return nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(count)))
+
+
+def rows(count):
+    return torch.ones(count, 16, requires_grad=True)
+
+
+def check(time, module, step, batches, log_every=10, **trainer):
+    """`step` returns its loss and its FLOPs. Each step takes a second for each of them, so the true MFU is 1."""
+    costs = []
+
+    def timed(net, batch):
+        loss, flops = step(net, batch)
+        costs.append(flops)
+        time.spend(flops / 1e9)
+        return loss
+
+    module.step = timed
+    run = fit(module, batches, {"log_every_n_steps": log_every, **trainer})
+    assert run.warnings == []
+    assert run.summary.totals["flops"] == pytest.approx(sum(costs), rel=0.01)
+    mfus = run.log["throughput/device/mfu"]
+    assert len(mfus) > 0.8 * len(run.log["seen/batches"]) and mfus == pytest.approx([1] * len(mfus), rel=0.05)
+    assert run.summary.observed_steps <= 16
+    return run
+
+
+@pytest.mark.parametrize(("phase", "accumulate"), [(0, 4), (99, 4), (99, 1)])
+def test_sampling_every_hundred_steps(time, phase, accumulate):
+    def step(net, batch):
+        passes = 50 if module.global_step % 100 == phase else 0
+        with torch.no_grad():
+            for _ in range(passes):
+                net(rows(4))
+        return net(rows(4)).sum(), (3 + passes) * 4 * 3 * WEIGHT
+
+    module = Module(linears(3))
+    check(time, module, step, [tokens(1, 1)] * 250 * accumulate, accumulate_grad_batches=accumulate)
+
+
+def test_a_teacher_that_is_switched_on_late(time):
+    def step(net, batch):
+        loss, flops = net(rows(4)).sum(), 3 * 4 * 2 * WEIGHT
+        if module.global_step >= 500:
+            with torch.no_grad():
+                module.teacher(rows(4))
+            flops += 4 * 8 * WEIGHT
+        return loss, flops
+
+    module = Module(linears(2))
+    module.teacher = linears(8).requires_grad_(False)
+    check(time, module, step, [tokens(1, 1)] * 700)
+
+
+class HeadOnScored(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = linears(2), nn.Linear(16, 256, bias=False)
+
+    def forward(self, x, scored):
+        return self.head(self.body(x)[:scored]).sum(), 3 * WEIGHT * (2 * len(x) + 16 * scored)
+
+
+def test_a_head_on_a_share_of_positions_that_changes(time):
+    module, rng = Module(HeadOnScored()), random.Random(0)
+    check(
+        time,
+        module,
+        lambda net, batch: net(rows(128), rng.randint(4, 12) + module.global_step // 10),
+        [tokens(1, 1)] * 1000,
+    )
+
+
+def test_a_random_head_under_accumulation_leaves_nearly_all_steps_measured(time):
+    rng = random.Random(0)
+    step = lambda net, batch: net(rows(128), rng.randint(10, 28))  # noqa: E731
+    run = check(time, Module(HeadOnScored()), step, [tokens(1, 1)] * 2048, 4, accumulate_grad_batches=64)
+    assert run.summary.measured_steps >= 28
+
+
+def test_completions_that_shorten(time):
+    def step(net, batch):
+        new = 24 - module.global_step // 3
+        options = {"max_new_tokens": new, "min_new_tokens": new, "use_cache": True, "pad_token_id": 0}
+        ids = net.generate(batch["input_ids"], attention_mask=torch.ones(2, 8).long(), **options)
+        # The prompt and all new tokens but the last go forward once. The head sees only each pass's last position.
+        seen = 8 + new - 1
+        generation = llama_flops(2 * seen, 2 * causal_pairs(seen)) / 3 - 2 * 2 * 7 * M.WIDTH * M.VOCAB
+        return net(ids, labels=ids).loss, generation + llama_flops(2 * (8 + new), 2 * causal_pairs(8 + new))
+
+    module = Module(llama())
+    check(time, module, step, [tokens(2, 8)] * 57, log_every=5)
+
+
+class Pruning(nn.Module):
+    """Its first and last layers never change their inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.blocks, self.last = nn.Linear(16, 16, bias=False), linears(6), nn.Linear(16, 16, bias=False)
+
+    def forward(self, x, kept):
+        hidden = self.blocks[3:](self.blocks[:3](self.first(x))[:kept])
+        return self.last(hidden.mean(0)).sum(), 3 * WEIGHT * (4 * len(x) + 3 * kept + 1)
+
+
+def test_token_pruning_that_keeps_fewer(time):
+    module = Module(Pruning())
+    check(time, module, lambda net, batch: net(rows(100), 100 - module.global_step // 12), [tokens(1, 1)] * 1000)
+
+
+def test_a_survey_finds_a_change_in_the_middle_of_a_model(time):
+    module, costs = Module(Pruning()), []
+
+    def step(net, batch):
+        loss, flops = net(rows(100), 100 if module.global_step < 600 else 90)
+        costs.append(flops)
+        return loss
+
+    module.step = step
+    run = fit(module, [tokens(1, 1)] * 1000, {"log_every_n_steps": 50})
+    assert run.summary.totals["flops"] == pytest.approx(sum(costs), rel=0.001)
+
+
+def test_chosen_and_rejected_padded_to_one_width(time):
+    def step(net, batch):
+        width = max(batch[side]["input_ids"].shape[1] for side in batch)
+        ids = torch.cat([F.pad(text["input_ids"], (0, width - text["input_ids"].shape[1])) for text in batch.values()])
+        return lm_loss(net, {"input_ids": ids}), llama_flops(4 * width, 4 * causal_pairs(width))
+
+    rng = random.Random(1)
+    batches = [{side: padded([rng.randint(4, 40), 3]) for side in ("chosen", "rejected")} for _ in range(100)]
+    check(time, Module(llama()), step, batches)
+
+
+def test_pictures_that_the_model_resizes(time):
+    class Resizing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.stage = nn.Conv2d(1, 4, 3, 2, 1, bias=False), nn.Conv2d(4, 8, 3, 2, 1, bias=False)
+
+        def forward(self, picture, side):
+            loss = self.stage(self.stem(F.interpolate(picture, side))).sum()
+            return loss, 2 * (2 * 36 * (-(-side // 2)) ** 2 + 3 * 288 * (-(-side // 4)) ** 2)
+
+    rng = random.Random(2)
+    check(time, Module(Resizing()), lambda net, x: net(x, rng.randint(20, 60)), [torch.zeros(1, 1, 32, 32)] * 200)
+
+
+def test_a_sparse_adjacency_that_grows(time):
+    def graph(edges):
+        places = torch.randperm(200 * 200)[:edges]
+        indices = torch.stack([places // 200, places % 200])
+        return {"x": torch.ones(200, 16), "adjacency": torch.sparse_coo_tensor(indices, torch.ones(edges), (200, 200))}
+
+    def step(net, batch):
+        loss = torch.sparse.mm(batch["adjacency"], net(batch["x"])).sum()
+        return loss, 2 * 200 * WEIGHT + 2 * 2 * 16 * batch["adjacency"]._nnz()
+
+    check(time, Module(linears(1)), step, [graph(400)] * 2 + [graph(12_000)] * 98)
+
+
+def test_a_lasting_change_of_pace_asks_for_an_observation_where_nothing_is_probed(time):
+    costs = []
+
+    def step(net, batch):
+        count = 4 if module.global_step < 600 else 8
+        costs.append(3 * count * WEIGHT)
+        time.spend(count)
+        return (rows(count) @ net[0].weight).sum()
+
+    module = Module(linears(1), step)
+    run = fit(module, [tokens(1, 1)] * 1000, {"log_every_n_steps": 10})
+    assert run.log["throughput/flops_per_sec"][-30:] == [3 * WEIGHT] * 30
+
+
+def test_a_step_that_nothing_explains_has_no_mfu_and_joins_the_total_later(time):
+    def step(net, batch):
+        time.spend(1)
+        loss = net(rows(4)).sum()
+        return loss + module.rare(rows(4)).sum() if module.global_step % 10 == 5 else loss
+
+    module = Module(linears(1), step)
+    module.rare = linears(4)
+    run = fit(module, [tokens(1, 1)] * 40)
+    assert 5 not in run.log.steps("throughput/device/mfu") and 5 in run.log.steps("throughput/samples_per_sec")
+    assert 35 in run.log.steps("throughput/device/mfu")
+    assert run.summary.totals["flops"] == (40 + 4 * 4) * 4 * 3 * WEIGHT
+
+
+def test_work_that_is_never_explained_leaves_the_total_absent_with_one_message():
+    def step(net, batch):
+        return (module.rare if module.global_step == 5 else net)(rows(4)).sum()
+
+    module = Module(linears(1), step)
+    module.rare = linears(4)
+    run = fit(module, [tokens(1, 1)] * 10)
+    (message,) = run.warnings
+    assert "flops=" in message and run.summary.totals["flops"] is None and run.summary.rates["throughput/device/mfu"]
+
+
+def test_ten_steps_get_rates_whatever_their_shapes():
+    run = fit(Module(linears(1), lambda net, x: net(x).sum()), [torch.ones(*[1] * n, 16) for n in range(1, 11)])
+    assert run.summary.measured_steps >= 1 and run.summary.rates["throughput/samples_per_sec"]
