@@ -57,6 +57,7 @@ class Job:
     device: torch.device
     ranks: Ranks
     agreement: Agreement
+    framework: str = "lightning"  # or "fabric", "transformers" or "torch". Advice is given in its terms
     is_training: bool = True
     ranks_per_batch: int = 1  # how many ranks the framework gives the same batch
     uses_bf16: bool = False
