@@ -77,3 +77,18 @@ class Tiny(nn.Module):
 
 def next_token_loss(net, batch):
     return F.cross_entropy(net(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
+def wav2vec2(**changes):
+    convolutions = {"conv_dim": (8, 8, 8), "conv_stride": (5, 2, 2), "conv_kernel": (10, 3, 3)}
+    options = {
+        "num_conv_pos_embeddings": 8,
+        "num_conv_pos_embedding_groups": 2,
+        "layerdrop": 0.0,
+        "mask_time_prob": 0.0,
+    }
+    return T.Wav2Vec2ForCTC(T.Wav2Vec2Config(**SIZES, **convolutions, **{**options, **changes}))
+
+
+def own_loss(net, batch):
+    return net(**batch).loss

@@ -151,7 +151,8 @@ class Counter:
                 reading.call_labels = list(filter(None, map(copy_labels, call_texts)))
             if reading.loss_rule is LossRule.GRAPH and not reading.sums and not counted:
                 reading.loss_rule = LossRule.BATCH_LABELS  # the step never ran the model
-            if takes_all or reading.loss_rule is LossRule.BATCH_LABELS:
+            shows_padding = any(one.is_in_chunks for one in reading.sums) and reading.texts[0].mask is None
+            if takes_all or shows_padding or reading.loss_rule is LossRule.BATCH_LABELS:
                 reading.batch_labels = list(filter(None, map(copy_labels, batch_texts)))
         return reading
 

@@ -109,6 +109,7 @@ class SumCopy(NamedTuple):
     ignore_index: int
     kept_where: list[Snapshot]
     dropped_where: list[Snapshot]
+    is_in_chunks: bool  # its positions may then be in any order
 
     def is_scored(self) -> np.ndarray:
         """Flat, with an entry for each position."""
@@ -144,4 +145,5 @@ def copy_sum(found: Sum) -> SumCopy:
         found.ignore_index,
         [snapshot.take(mask) for mask in found.kept_where],
         [snapshot.take(mask) for mask in found.dropped_where],
+        is_in_chunks=len(found.targets) > 1,
     )

@@ -16,7 +16,7 @@ _MASKS = ("attention_mask", "attn_mask", "input_mask", "source_mask", "mask")
 _INVERTED_MASKS = ("padding_mask", "key_padding_mask", "src_key_padding_mask", "pad_mask")
 _LABELS = ("labels", "label", "lm_labels")
 _SHIFTED_LABELS = ("shift_labels", "targets", "target", "target_ids")
-_LOSS_MASKS = ("loss_mask", "target_mask", "label_mask", "labels_mask")
+_LOSS_MASKS = ("loss_mask", "target_mask", "label_mask", "labels_mask", "completion_mask", "assistant_masks")
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens", "cu_seqlens_q", "cu_seqlens")
 _DOCUMENT_IDS = ("seq_idx", "document_ids", "doc_ids", "sequence_id", "sequence_ids")
 _MEDIA = ("input_values", "input_features", "pixel_values")
@@ -67,6 +67,9 @@ def texts_around(ids: Field, arrays: list[Field], hints: Hints) -> list[Text]:
 
     labels = beside.named(_SHIFTED_LABELS[:1]) or beside.named(_LABELS) or beside.named(_SHIFTED_LABELS)
     if labels is None or labels.kind != "int":
+        loss_mask = beside.named(_LOSS_MASKS, shape)
+        if loss_mask and text.ids:  # the ids are their own labels
+            return [text._replace(labels=text.ids, labels_may_copy_ids=True, loss_mask=loss_mask)]
         return [text]
     loss_mask = beside.named(_LOSS_MASKS, labels.shape)
     has_decoder = hints.encoder_decoder or beside.named(("decoder_input_ids",)) is not None

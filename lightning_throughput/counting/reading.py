@@ -138,11 +138,11 @@ def _targets_of(reading: Reading, number: int, ignore_index: int) -> Targets | N
     if not text.is_target and any(other.is_target for other in reading.texts):
         return None
     turn = sum(other.rows == text.rows and other.width == text.width for other in reading.texts[:number])
-    found = [
-        targets for one in reading.sums if (targets := one.targets_for(text.rows, text.width, reading.is_time_first))
-    ]
-    if not found:
-        for labels in reading.call_labels or reading.batch_labels:
-            if tuple(labels.labels.shape) == (text.rows, text.width):
-                found.append(labels.targets(ignore_index))
+    found = []
+    for labels in reading.call_labels or reading.batch_labels:
+        if tuple(labels.labels.shape) == (text.rows, text.width):
+            found.append(labels.targets(ignore_index))
+    if not found or not any(one.is_in_chunks for one in reading.sums):
+        from_loss = [one.targets_for(text.rows, text.width, reading.is_time_first) for one in reading.sums]
+        found = list(filter(None, from_loss)) or found
     return found[turn] if turn < len(found) else None

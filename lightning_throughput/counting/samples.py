@@ -12,11 +12,12 @@ _WIDEST_PICTURE = 4  # times its height. Anything longer is a sequence
 
 
 class SampleRule(NamedTuple):
-    """The number of samples is one axis of one field, plus a constant."""
+    """The number of samples follows from one axis of one field."""
 
     pattern: Path
     axis: int = 0
     plus: int = 0
+    rows_each: int = 1
     is_one: bool = False  # the whole batch is one example
     is_index: bool = False  # the field's values number the examples, so its shape says nothing
 
@@ -25,7 +26,7 @@ class SampleRule(NamedTuple):
         return next(field for field in fields if field.pattern == self.pattern)
 
     def samples_in(self, fields: list[Field]) -> int:
-        return 1 if self.is_one else self.field_in(fields).shape[self.axis] + self.plus
+        return 1 if self.is_one else self.field_in(fields).shape[self.axis] // self.rows_each + self.plus
 
 
 class ModelAxes(NamedTuple):
@@ -67,6 +68,9 @@ def _certain_rule(fields: list[Field], arrays: list[Field], hints: Hints) -> Sam
             return SampleRule(field.pattern)
     if hints.stacked and arrays:
         return SampleRule(arrays[0].pattern)
+    for field in arrays:
+        if field.name == "completion_mask" and field.shape[0] / 2 in hints.batch_sizes:
+            return SampleRule(field.pattern, rows_each=2)  # preference pairs, the chosen rows above the rejected
     # Graphs, molecules and point clouds are laid end to end, with an index that tells them apart.
     indices = {field.name: field for field in arrays if field.kind == "int" and field.ndim == 1}
     most_rows = max((field.shape[0] for field in arrays), default=0)

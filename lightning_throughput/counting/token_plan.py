@@ -16,6 +16,7 @@ from lightning_throughput.counting.witness import Witness
 _NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias", re.IGNORECASE)
 _DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
 _MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
+_SMALLEST_VOCABULARY_IN_A_TABLE = 64
 _WIDEST_TUPLE = 3  # (head, relation, tail) or (user, item), which are no sequences
 
 
@@ -114,9 +115,22 @@ def _is_batch_first(rows: int, fields: list[Field], hints: Hints) -> bool:
     return hints.stacked and any(field.shape[:1] == (rows,) for field in fields[:1])
 
 
+def _is_table(fields: list[Field]) -> bool:
+    """Integers beside numeric columns are most likely categories."""
+    return any(field.kind == "float" and field.ndim in (2, 3) for field in fields)
+
+
 def _may_hold_tokens(call: IdsCall, fields: list[Field]) -> bool:
-    is_table = any(field.kind == "float" and field.ndim in (2, 3) for field in fields)
-    return call.ids.ndim > 1 and call.ids.shape[-1] > _WIDEST_TUPLE and not is_table
+    return call.ids.ndim > 1 and call.ids.shape[-1] > _WIDEST_TUPLE and not _is_table(fields)
+
+
+def _is_predicted(call: IdsCall, witness: Witness, fields: list[Field]) -> bool:
+    """Whether a head scores this embedding's vocabulary at several positions of each row."""
+    heads, shape = witness.head_calls, call.ids.shape
+    if not heads or shape[-1] == 1 or sum(head.positions for head in heads) <= shape[0]:
+        return False
+    # A table's few categories may number as many as the model's outputs by chance.
+    return heads[0].classes >= _SMALLEST_VOCABULARY_IN_A_TABLE or not _is_table(fields)
 
 
 def _holds_tokens(
@@ -130,10 +144,10 @@ def _holds_tokens(
         )
     if named or (hints.reads_text and shape[-1] > 1):
         return True
-    if witness.head_calls and sum(head.positions for head in witness.head_calls) > shape[0] and shape[-1] > 1:
+    if _is_predicted(call, witness, fields):
         return True
     is_time_first = witness.axes.is_time_first(shape)
-    if not is_time_first and not _may_hold_tokens(call, fields):
+    if _is_table(fields) or not (is_time_first or _may_hold_tokens(call, fields)):
         return False
     has_pad_id = any(vars(embedding).get("padding_idx") is not None for embedding in embeddings_in(call.layer))
     # A model may put a class token in front.

@@ -32,7 +32,7 @@ class HeadCall:
 
     def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
         self.layer, self.order = layer, order
-        self.positions = math.prod(logits.shape[:-1])
+        self.positions, self.classes = math.prod(logits.shape[:-1]), logits.shape[-1]
         self.gets_gradient: snapshot.Snapshot | None = None  # for each position, once backward has run
         self.error: Exception | None = None
         logits.register_hook(self._note_gradient)

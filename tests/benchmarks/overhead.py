@@ -1,9 +1,10 @@
 """What monitoring costs: no callback, Lightning's ThroughputMonitor and ours, interleaved in one process.
 
-python -m tests.benchmarks.overhead [--workloads gpt2 ...] [--rounds 9] [--no-compile] [--ranks 1]
+python -m tests.benchmarks.overhead [--workloads gpt2 ...] [--rounds 9] [--no-compile] [--ranks 1] [--log-every 50]
 
-On a GPU the workloads are full size. On a CPU they are scaled down, and the host time spent in each monitor's code is
-the figure to read, since whole steps there vary by more than either monitor costs.
+On a GPU the workloads are full size, and the slowdown is the figure to read. On a CPU they are scaled down, and whole
+steps vary by more than either monitor costs. So the host time is given too: what a monitor adds to the part of a step
+that lies outside forward, backward and the optimizer's arithmetic, and for us the time in our probes as well.
 """
 
 import argparse
@@ -16,8 +17,9 @@ import sys
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack
+from contextlib import nullcontext
 from itertools import product
+from typing import NamedTuple
 from unittest import mock
 
 import lightning.pytorch as L
@@ -26,13 +28,13 @@ import transformers as T
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_throughput import ThroughputMFUCallback, adapter, patches
-from lightning_throughput.ranks import Ranks
+from lightning_throughput import ThroughputMFUCallback
+from lightning_throughput.probes.probes import Probes
 from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
 GPU = torch.cuda.is_available()
-WARM_UP = BLOCK = 50  # steps: the block is a whole number of log intervals, and ends before our next look
+FIRST_STEP, BLOCK = 55, 100  # the block is a whole number of log intervals, and lies between two observed steps
 
 
 def gpt2(width, layers, vocab):
@@ -74,30 +76,8 @@ WORKLOADS = {
 }
 
 
-class Trained(L.LightningModule):
-    flops_per_batch = 1e9
-
-    def __init__(self, net):
-        super().__init__()
-        self.net, self.marks = net, []
-
-    def training_step(self, batch):
-        loss = self.net(**batch)[0]
-        self.log("loss", loss)
-        return loss
-
-    def on_train_batch_start(self, batch, index):
-        if index in (WARM_UP + 5, WARM_UP + 5 + BLOCK):  # just after our second look
-            if GPU:
-                torch.cuda.synchronize()
-            self.marks.append((time.perf_counter(), HOOKS.seconds, WRAPPERS.seconds, COLLECTIVE.seconds))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1e-6)
-
-
 class Stopwatch:
-    """Adds up the time inside functions, or inside wrappers less what they wrap."""
+    """Adds up the time inside functions."""
 
     def __init__(self):
         self.seconds = 0.0
@@ -111,19 +91,46 @@ class Stopwatch:
 
         return timed
 
-    def inside(self, around):
-        return lambda wrapped: self.counting(around(self.counting(wrapped, -1)))
 
-    def inside_optimizer_step(self, around):
-        """Our wrapper of the closure runs inside the optimizer, and the model inside that."""
-
-        def with_closure(step, sign):
-            return lambda optimizer, closure, *a, **k: step(optimizer, self.counting(closure, sign), *a, **k)
-
-        return lambda step: with_closure(self.counting(around(self.counting(with_closure(step, 1), -1))), -1)
+ARITHMETIC, PROBES = Stopwatch(), Stopwatch()
 
 
-HOOKS, WRAPPERS, COLLECTIVE = Stopwatch(), Stopwatch(), Stopwatch()
+class Seconds(NamedTuple):
+    step: float
+    arithmetic: float
+    probes: float
+
+
+class TimedSGD(torch.optim.SGD):
+    def step(self, closure):
+        loss = closure()
+        ARITHMETIC.counting(super().step)()
+        return loss
+
+
+class Trained(L.LightningModule):
+    flops_per_batch = 1e9
+
+    def __init__(self, net):
+        super().__init__()
+        self.net, self.marks = net, []
+
+    def training_step(self, batch):
+        loss = ARITHMETIC.counting(self.net)(**batch)[0]
+        self.log("loss", loss)
+        return loss
+
+    def backward(self, loss):
+        ARITHMETIC.counting(loss.backward)()
+
+    def on_train_batch_start(self, batch, index):
+        if index in (FIRST_STEP, FIRST_STEP + BLOCK):
+            if GPU:
+                torch.cuda.synchronize()
+            self.marks.append(Seconds(time.perf_counter(), ARITHMETIC.seconds, PROBES.seconds))
+
+    def configure_optimizers(self):
+        return TimedSGD(self.parameters(), lr=1e-6)
 
 
 def peer():
@@ -135,41 +142,27 @@ def peer():
     return ThroughputMonitor(batch_size_fn=lambda batch: len(batch["labels"]), length_fn=real_and_scored, window_size=2)
 
 
-class Blank(L.Callback):
-    """Has stopwatches wherever we do, with nothing in them, so that their own cost can be taken off."""
-
-    def on_train_start(self, trainer, module):
-        self.stack = ExitStack()
-        with mock.patch.object(adapter, "patched", lambda owner, name, around: timed_patch(owner, name, lambda f: f)):
-            adapter.Loop(trainer, "fit").instrument(None, self.stack, None)
-
-    def on_train_end(self, trainer, module):
-        self.stack.close()
-
-
 MONITORS = {
     "none": lambda: None,
-    "blank": Blank,
     "peer": peer,
     "ours": lambda: ThroughputMFUCallback(peak_flops=None if GPU else 1e12, verbose=False),
 }
-# Whole steps are timed without the stopwatches, of which we would carry far more than the peer.
-BLOCKS = [*product(("none", "peer", "ours"), [False]), *product(("blank", "peer", "ours"), [True])]
 
 
-def timed_patch(owner, name, around):
-    inside = WRAPPERS.inside_optimizer_step if name == "optimizer_step" else WRAPPERS.inside
-    return patches.patched(owner, name, inside(around))
+def timing_probes():
+    """The stopwatches count against us."""
+    on_call = PROBES.counting(Probes._on_call)
+
+    def timed(probes, layer, call, /, *args, **kwargs):
+        return on_call(probes, layer, PROBES.counting(call, -1), *args, **kwargs)
+
+    return nullcontext() if GPU else mock.patch.object(Probes, "_on_call", timed)
 
 
-def one_block(net, batches, monitor, stopwatches, log_every, ranks):
-    """Seconds a step, and those of them in the monitor's hooks, its wrappers and its collective."""
+def one_block(net, batches, monitor, log_every, ranks):
+    """Seconds a step."""
     callback, module = MONITORS[monitor](), Trained(net)
-    adapter.patched = timed_patch if stopwatches else patches.patched
-    for hook in ("on_train_batch_start", "on_train_batch_end") if stopwatches else ():
-        setattr(callback, hook, HOOKS.counting(getattr(callback, hook)))
-    steps = WARM_UP + BLOCK + 6
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, timing_probes():
         L.Trainer(
             **{**QUIET, "accelerator": "auto" if GPU else "cpu"},
             devices=ranks,
@@ -178,8 +171,8 @@ def one_block(net, batches, monitor, stopwatches, log_every, ranks):
             log_every_n_steps=log_every,
             logger=TensorBoardLogger(folder),
             callbacks=[callback] if callback else [],
-        ).fit(module, Batches([batches[step % len(batches)] for step in range(steps)]))
-    return [(end - start) / BLOCK for start, end in zip(*module.marks)]
+        ).fit(module, Batches([batches[step % len(batches)] for step in range(FIRST_STEP + BLOCK + 1)]))
+    return Seconds._make((end - start) / BLOCK for start, end in zip(*module.marks))
 
 
 def spread(values, unit, digits=0):
@@ -188,32 +181,34 @@ def spread(values, unit, digits=0):
 
 
 def figures(rounds):
-    plain = [r["none", False][0] for r in rounds]
-    yield f"{statistics.median(plain) * 1e3:.1f}"
+    def host_seconds(block):
+        return block.step - block.arithmetic + block.probes
+
+    yield f"{statistics.median(blocks['none'].step for blocks in rounds) * 1e3:.1f}"
     for monitor in ("peer", "ours"):
-        yield spread([r[monitor, False][0] / seconds - 1 for r, seconds in zip(rounds, plain)], 100, 1)
-    for monitor, part in (("peer", 1), ("ours", 1), ("ours", 3), ("ours", 2)):
-        yield spread([r[monitor, True][part] - r["blank", True][part] for r in rounds], 1e6)
+        yield spread([blocks[monitor].step / blocks["none"].step - 1 for blocks in rounds], 100, 1)
+    added = [[host_seconds(blocks[m]) - host_seconds(blocks["none"]) for blocks in rounds] for m in ("peer", "ours")]
+    yield from (spread(seconds, 1e6) for seconds in added)
+    yield f"{statistics.median(added[1]) / statistics.median(added[0]):.2f}"
 
 
 def measure(options):
-    Ranks._all_reduce = COLLECTIVE.counting(Ranks._all_reduce)
+    rank = int(os.environ.get("LOCAL_RANK", 0))
     for name, compiled in product(options.workloads, (False,) if options.no_compile else (False, True)):
         if compiled and name in ("hooks", "shapes"):
             continue
         net, batches = WORKLOADS[name]()
         if GPU:  # on the device already, so that copies do not drown the difference
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            batches = [{key: value.to(device) for key, value in batch.items()} for batch in batches]
+            batches = [{key: value.cuda(rank) for key, value in batch.items()} for batch in batches]
         torch.compiler.reset()
         net = torch.compile(net) if compiled else net  # dynamic=True fails under DDP, in torch itself
-        for log_every in (50, 1):
+        for log_every in options.log_every:
             rounds = []
             for number in range(options.rounds):
-                order = random.Random(number).sample(BLOCKS, len(BLOCKS))
-                rounds.append({block: one_block(net, batches, *block, log_every, options.worker) for block in order})
+                order = random.Random(number).sample(list(MONITORS), len(MONITORS))
+                rounds.append({name: one_block(net, batches, name, log_every, options.worker) for name in order})
             cells = [name, "compiled" if compiled else "eager", options.worker, log_every, *figures(rounds)]
-            if os.environ.get("LOCAL_RANK", "0") == "0":
+            if rank == 0:
                 print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
@@ -223,6 +218,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2] if torch.cuda.device_count() != 1 else [1])
+    parser.add_argument("--log-every", type=int, nargs="+", default=[50, 1])
     parser.add_argument("--worker", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -232,8 +228,8 @@ def main():
         return
     print("Medians, with quartiles.\n")
     columns = "Workload | Mode | Ranks | Log every | Step, ms | Peer slows, % | We slow, %"
-    print(f"| {columns} | Its hooks, us | Our hooks, us | Of that, the collective | Our wrappers, us |")
-    print("|---" * 11 + "|", flush=True)
+    print(f"| {columns} | Its host time, us | Ours, us | Ours over its |")
+    print("|---" * 10 + "|", flush=True)
     for ranks in options.ranks:
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--worker={ranks}"]
         shared = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

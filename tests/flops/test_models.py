@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests import models as M
 from tests.helpers import Batches, Module, fit, flops_of, make_trainer, packed, padded, step_flops, tokens
-from tests.models import causal_pairs, checkpointed, llama, llama_flops, lm_loss, lora, mixtral
+from tests.models import causal_pairs, checkpointed, llama, llama_flops, lm_loss, lora, mixtral, own_loss, wav2vec2
 from tests.reference import reference_flops
 
 BATCH = tokens(2, 16)
@@ -80,17 +80,6 @@ def t5():
     return T.T5ForConditionalGeneration(T.T5Config(**sizes, decoder_start_token_id=0))
 
 
-def wav2vec2(**changes):
-    convolutions = {"conv_dim": (8, 8, 8), "conv_stride": (5, 2, 2), "conv_kernel": (10, 3, 3)}
-    options = {
-        "num_conv_pos_embeddings": 8,
-        "num_conv_pos_embedding_groups": 2,
-        "layerdrop": 0.0,
-        "mask_time_prob": 0.0,
-    }
-    return T.Wav2Vec2ForCTC(T.Wav2Vec2Config(**M.SIZES, **convolutions, **{**options, **changes}))
-
-
 def whisper():
     sides = {
         f"{side}_{name}": size
@@ -100,10 +89,6 @@ def whisper():
     ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0)
     config = T.WhisperConfig(vocab_size=100, d_model=16, num_mel_bins=8, max_source_positions=10, **sides, **ids)
     return T.WhisperForConditionalGeneration(config)
-
-
-def own_loss(net, batch):
-    return net(**batch).loss
 
 
 IMAGES = {"pixel_values": torch.randn(2, 3, 32, 32), "labels": torch.tensor([0, 1])}

@@ -20,6 +20,7 @@ from lightning_throughput.flops.predict.formula import SAME_ACTIVITY, Formula, S
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 
 _FORETOLD = 0.001  # a prediction this close was right
+_NEARLY_RIGHT = 0.01  # a formula this close is used, while more steps are observed
 _FORETOLD_TO_TRUST = 2  # new shapes in a row
 _SAMPLES_TO_TRUST_STRIDES = 8  # with fewer, several strides fit
 _SAMPLES_TO_SETTLE = 10  # after this many we stop hoping for an exact fit, and take the best one
@@ -34,6 +35,11 @@ _EARLY_MARGIN, _LATE_MARGIN = 1.05, 1.5
 class Prediction(NamedTuple):
     cost: Cost | None  # None if no observed step explains this one
     is_settled: bool  # if not, a step like this one should be observed
+
+
+class Guess(NamedTuple):
+    flops: float
+    error: float  # at most
 
 
 class CostModel:
@@ -93,13 +99,19 @@ class CostModel:
         self._add(sample)
         return miss > _FORETOLD or not was_settled
 
-    def guess(self, step: StepShape) -> float:
+    def guess(self, step: StepShape) -> Guess:
         """The nearest that we can come to a step that is not explained."""
         if not self.samples:
-            return math.nan
+            return Guess(math.nan, math.nan)
         formula = self._formula(self.view)
-        usual = fmean(sample.rows.cost.model for sample in self.samples)
-        return formula(step, formula.features(step)).model or usual
+        features = formula.features(step)
+        flops = formula(step, features).model or fmean(sample.rows.cost.model for sample in self.samples)
+        least, most = formula.bounds(features)
+        if most == math.inf:  # it made calls that no sample did
+            usual_calls = min(sum(call.layer in self.view.probes for call in s.step.calls) for s in self.samples)
+            return Guess(flops, flops * max(len(step.calls) / max(usual_calls, 1), 1))
+        flops = min(max(flops, least), most)
+        return Guess(flops, max(flops - least, most - flops))
 
     def varies_inside_the_step(self) -> bool:
         """Whether the last two samples got different inputs, though nothing in their batches said so."""
@@ -146,7 +158,7 @@ class CostModel:
     def _miss(self, sample: Sample, twins: list[Sample]) -> float:
         if not self.samples:
             return math.inf
-        expected = _mean_cost(twins).model if twins else self.guess(sample.step)
+        expected = _mean_cost(twins).model if twins else self.guess(sample.step).flops
         return abs(expected - sample.rows.cost.model) / max(sample.rows.cost.model, 1)
 
     def _is_trusted(self) -> bool:
@@ -157,7 +169,7 @@ class CostModel:
         if len(last_misses) < _FORETOLD_TO_TRUST:
             return False
         if count >= _SAMPLES_TO_SETTLE:
-            return max(last_misses) <= 2 * _WANTED_STANDARD_ERROR
+            return max(last_misses) <= _NEARLY_RIGHT
         is_sure = count >= _SAMPLES_TO_TRUST_STRIDES or (formula.is_exact and not formula.is_strided)
         return is_sure and max(last_misses) <= _FORETOLD
 
@@ -184,7 +196,8 @@ class CostModel:
         if not is_usual and not formula.uses_activity and len(formula.activities) < 3:
             return Prediction(None, False)
         is_trusted = self._is_trusted()
-        if is_trusted or len(self.samples) >= _SAMPLES_TO_SETTLE:
+        was_nearly_right = len(self._misses) > 1 and self._misses[-1] <= _NEARLY_RIGHT
+        if is_trusted or was_nearly_right or len(self.samples) >= _SAMPLES_TO_SETTLE:
             is_explained = formula.extends_to(features)
         else:
             is_explained = formula.is_exact and formula.observations.is_a_mix(features)

@@ -71,6 +71,7 @@ class Formula:
         self.observations = Observations(self.points)
 
         costs = [sample.rows.cost for sample in samples]
+        self._costs = [cost.model for cost in costs]
         rest = [cost.model - self._convolved(sample.step) for sample, cost in zip(samples, costs)]
         chosen, self._rest = self._best_fit(rest)
         self._square = _fit_if_any(chosen, [cost.palm - cost.model for cost in costs])
@@ -97,6 +98,16 @@ class Formula:
         weights = self._rest.weights
         is_plain = self.is_exact and self._convolutions is None and min(weights.values(), default=0) >= 0
         return self.observations.keeps_ratios(features, only_with=weights if is_plain else None)
+
+    def bounds(self, features: Features) -> tuple[float, float]:
+        """From any sample, the cost grows by no more than its fastest feature, and no less than its slowest."""
+        least, most = 0.0, math.inf
+        for point, cost in zip(self.points, self._costs):
+            ratios = [features.get(name, 0) / value for name, value in point.items() if value]
+            least = max(least, cost * min(ratios, default=0))
+            if all(point.get(name) for name, value in features.items() if value):
+                most = min(most, cost * max(ratios, default=0))
+        return min(least, most), most
 
     def __call__(self, step: StepShape, features: Features) -> Cost:
         model = max(round(self._rest(features) + self._convolved(step)), 0)

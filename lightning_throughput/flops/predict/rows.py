@@ -75,6 +75,7 @@ class RowCosts:
             self._share_out(work, call, grids)
         recompute = sum(self._unconfined(work, grids, is_recomputed=True)[0] for work in recomputed)
         self.cost = Cost(model, palm, recompute, spared)
+        self.attention_share = sum(work.flops for work in works if work.attention) / max(model, 1)
         self.needs_documents = any(confinement.documents for confinement in self._confined)
         has_windows = any(confinement.band != confinement.band.without_window() for confinement in self._confined)
         # A short or unpacked batch hides what a longer one shows.

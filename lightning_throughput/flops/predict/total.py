@@ -2,15 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lightning_throughput.counting.grid import Grid
-from lightning_throughput.flops.predict.cost_model import CostModel
+from lightning_throughput.flops.predict.cost_model import CostModel, Guess
 from lightning_throughput.flops.predict.features import StepShape, View
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 
 _MAX_WAITING = 512
-# The total may hold guesses for micro-batches that were never explained, while they are too few to matter.
-_LARGEST_GUESSED_SHARE = 0.005
+# The total may hold guesses for unexplained micro-batches, while they cannot put it further off than this.
+_LARGEST_ERROR = 0.01
 
 
 @dataclass(slots=True)
@@ -40,12 +41,18 @@ class Estimate:
         return rows.padding(grids) if rows else None
 
 
+class _Waiting(NamedTuple):
+    estimate: Estimate
+    grids: list[Grid]
+    guess: Guess
+
+
 class FlopTotal:
     def __init__(self) -> None:
-        self._known = 0.0
-        self._guessed = 0.0  # for those that wait no longer
+        self._flops = 0.0  # with the guesses for those that wait no longer
+        self._error = 0.0
         self._given_up = 0
-        self._waiting: list[tuple[Estimate, list[Grid], float]] = []  # each with a guess
+        self._waiting: list[_Waiting] = []
 
     @property
     def unexplained(self) -> int:
@@ -54,20 +61,26 @@ class FlopTotal:
     def add(self, estimate: Estimate, grids: list[Grid]) -> Cost | None:
         cost = estimate.price(grids)
         if cost is not None:
-            self._known += cost.model
+            self._flops += cost.model
             return cost
-        self._waiting.append((estimate, grids, estimate.model.guess(estimate.step)))
+        guess = estimate.model.guess(estimate.step)
+        if estimate.model.rows and estimate.has_new_documents(grids):  # they could spare most of its attention
+            guess = guess._replace(error=guess.error + guess.flops * estimate.model.rows.attention_share)
+        self._waiting.append(_Waiting(estimate, grids, guess))
         if len(self._waiting) > _MAX_WAITING:
-            self._guessed += self._waiting.pop(0)[2]
+            guess = self._waiting.pop(0).guess
+            self._flops += guess.flops
+            self._error += guess.error
             self._given_up += 1
         return None
 
     def retry(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for estimate, grids, _ in waiting:
-            self.add(estimate, grids)
+        for one in waiting:
+            self.add(one.estimate, one.grids)
 
     def value(self) -> float:
         """NaN while too much is unexplained."""
-        guessed = self._guessed + sum(guess for _, _, guess in self._waiting)
-        return self._known + guessed if guessed <= _LARGEST_GUESSED_SHARE * self._known else math.nan
+        flops = self._flops + sum([one.guess.flops for one in self._waiting])
+        error = self._error + sum([one.guess.error for one in self._waiting])
+        return flops if error <= _LARGEST_ERROR * flops else math.nan
