@@ -17,7 +17,7 @@ STAGES = {
     "fields": "engine.micro_batches.take_apart",
     "layout": "counting.layout.sample_rules",
     "schedule": "flops.predict.schedule.Schedule.is_due",
-    "probe": "probes.probes._input_shapes",
+    "probe": "probes.probes.shapes_among",
     "witness": "counting.witness.Witness.left",
     "gradient": "counting.witness.HeadCall._positions_with_gradient",
     "observer": "flops.trace.lineage.Lineage.follow",

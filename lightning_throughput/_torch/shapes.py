@@ -1,6 +1,9 @@
 """The size of a tensor of any layout."""
 
+from typing import Any
+
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 
 def shape_of_work(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -10,3 +13,16 @@ def shape_of_work(tensor: torch.Tensor) -> tuple[int, ...]:
     if tensor.layout is torch.strided or tensor.is_mkldnn:
         return tensor.shape
     return (tensor._nnz(),)
+
+
+def shapes_among(values: tuple[Any, ...]) -> tuple[tuple[int, ...], ...]:
+    """`shape_of_work` for each tensor. It runs at every probed call, so it tries the usual case first."""
+    shapes: tuple[tuple[int, ...], ...] = ()
+    for value in values:
+        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+            shapes += (value.shape,)
+        elif isinstance(value, torch.Tensor):
+            shapes += (shape_of_work(value),)
+        elif type(value) is PackedSequence:
+            shapes += (value.data.shape,)
+    return shapes

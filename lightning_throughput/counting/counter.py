@@ -1,55 +1,40 @@
 """Counts each micro-batch. Start here.
 
 During the step the counter keeps the ids that the model receives and the targets that the loss scores. At its end it
-takes snapshots of them, which make a `Reading`. At a log step `add_up` turns that into counts. An observed step first
-teaches it where to look; until one has, and where one cannot, it reads the batch by its names.
+takes snapshots of them, and at a log step `add_up` turns those into counts. An observed step first teaches it where to
+look. Until one has, and where one cannot, it reads the batch by its names.
 """
 
-import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any
 
-import numpy as np
 import torch
 
-from lightning_throughput.counting import loss, sequences, snapshot
-from lightning_throughput.counting.fields import Batch, Signature, fields_of
+from lightning_throughput.counting import loss, snapshot
+from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid, read_grid
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.layout import Layout, Layouts
 from lightning_throughput.counting.loss_rule import LossRuleChoice
-from lightning_throughput.counting.model_calls import IdsCall, IdsTap
-from lightning_throughput.counting.names import Text, texts_around
+from lightning_throughput.counting.model_calls import IdsTap
 from lightning_throughput.counting.padding import PaddingFinder
-from lightning_throughput.counting.reading import TOKEN_UNITS, Counted, LossRule, Reading, add_up
+from lightning_throughput.counting.reader import Reader
+from lightning_throughput.counting.reading import Counted, LossRule, add_up
+from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
-from lightning_throughput.counting.text import Source, TextCopy, copy_labels, copy_text
-from lightning_throughput.counting.token_plan import Role, TokenPlan
-from lightning_throughput.counting.witness import ObservedAttention, Witness, is_one_of
+from lightning_throughput.counting.text import copy_text
+from lightning_throughput.counting.witness import ObservedAttention, Witness
 from lightning_throughput.options import Options
-from lightning_throughput.units import add_counts
-
-_TOKENS_REMEDY = ", or pad_token_id="
-_NO_LOSS_RULE = (
-    "no labels or mask agree with the positions that got a gradient. Return the count from the step, as "
-    '{"loss": loss, "throughput": {"loss_tokens": n}}'
-)
 
 
 class Counter:
     def __init__(self, hints: Hints, options: Options) -> None:
         self._hints, self._ignore_index = hints, options.ignore_index
-        self._layouts = Layouts(hints)
-        self._plan = TokenPlan()
+        self._reader = Reader(hints)
+        self._routines = Routines()
         self._loss = LossRuleChoice()
         self._padding = PaddingFinder(options.pad_token_id)
-        self._sequences = sequences.SequenceEvidence()
-        self._texts_in_call = lru_cache(maxsize=512)(self._find_texts_in_call)
         self.tapped: frozenset[int] = frozenset()  # the layers that need a probe for our sake
         self._embeddings: frozenset[int] = frozenset()
-        self._attention_keeps_to_documents = False
-        self._has_seen_media = self._has_seen_loss_tokens = False
+        self._has_seen_loss_tokens = False
         # Of the current step:
         self._tap: IdsTap | None = None
         self._sums: list[loss.Sum] = []
@@ -58,17 +43,18 @@ class Counter:
     @property
     def text_is_only_a_condition(self) -> bool:
         """As captions are for an image model."""
-        return self._has_seen_media and not self._has_seen_loss_tokens
+        return self._reader.has_seen_media and not self._has_seen_loss_tokens
 
     def has_documents(self, parts: Sequence[Batch], may_wait: bool) -> bool:
         """Whether a row holds several documents, by the batch's names. Only on the CPU is that free to ask."""
         for part in parts:
-            for source in self._batch_texts(part, self._layouts.of(part.signature)):
-                is_free = source.text.names_documents and all(getattr(v, "is_cpu", True) for v in part.values)
-                if may_wait or is_free:
-                    text = copy_text(source.rows, source.width, None, [source], needs_ids=False)
-                    if may_wait:
-                        snapshot.wait_for_snapshots()
+            layout = self._reader.layouts.of(part.signature)
+            if may_wait or (layout.names_documents and all(getattr(value, "is_cpu", True) for value in part.values)):
+                for source in self._reader.batch_texts(part, layout):
+                    wanted = snapshot.Wanted()
+                    text = copy_text(wanted, source.rows, source.width, None, [source], needs_ids=False)
+                    for slot, value in zip(wanted.slots, wanted.values):
+                        slot.array = snapshot.read_now(value)
                     if text.mask_kind != "unsure" and read_grid(text, None, self._padding).is_packed:
                         return True
         return False
@@ -80,213 +66,54 @@ class Counter:
         if is_observed:
             self._tap = Witness(keeps_input_sample=checksums.wants_model_input)
         else:
-            self._tap = IdsTap(self.tapped, self._embeddings) if self._embeddings else None
+            self._tap = IdsTap(self._embeddings, self.tapped) if self._embeddings else None
         return self._tap
 
     def read_loss(self, value: torch.Tensor) -> None:
         self._sums += loss.find_sums(value)
 
-    def end(self, parts: Sequence[Batch], attention: ObservedAttention | None, checksums: Checksums) -> Reading:
-        """`attention` is given after an observed step."""
+    def end(self, parts: Sequence[Batch]) -> Pending:
+        """Ends a step that was not observed."""
         tap, sums, self._tap, self._sums = self._tap, self._sums, None, []
-        if attention is None or not isinstance(tap, Witness):
-            return self._read(parts, tap.ids_calls if tap else [], sums, takes_all=False)
-        tap.attention = attention
-        self._learn(tap, parts)
-        if checksums.wants_model_input:
-            checksums.add_model_input(tap.input_sample, tap.input_elements)
-        reading = self._read(parts, tap.ids_calls, sums, takes_all=True)
-        if reading.texts:
-            self._loss.learn(reading, self.grids_now(reading), tap.scored_positions(), self._ignore_index)
-            self._set_loss_rule(reading)
-        return reading
+        return self._routines.take(parts, tap, sums, self._reader, self._loss.rule)
 
-    def add_up(self, reading: Reading) -> Counted:
-        counted = add_up(reading, self._padding, self._ignore_index)
+    def end_observed(
+        self, parts: Sequence[Batch], attention: ObservedAttention, checksums: Checksums
+    ) -> tuple[Pending, list[Grid]]:
+        """This waits for the device."""
+        witness, sums, self._tap, self._sums = self._tap, self._sums, None, []
+        assert isinstance(witness, Witness)
+        witness.attention = attention
+        self._learn(witness, parts)
+        if checksums.wants_model_input:
+            checksums.add_model_input(witness.input_sample, witness.input_elements)
+        pending = Pending.of(*self._reader.read(parts, witness.ids_calls(), sums, loss_rule=None))
+        snapshot.wait_for_snapshots()
+        grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
+        if grids:
+            self._loss.learn(pending.reading, grids, witness.scored_positions(), self._ignore_index)
+            pending.reading.use_loss_rule(self._loss.rule)
+        return pending, grids
+
+    def add_up(self, pending: Pending) -> Counted:
+        """Once the device has run the step."""
+        counted = add_up(pending.filled(), self._padding, self._ignore_index)
         self._has_seen_loss_tokens = self._has_seen_loss_tokens or "loss_tokens" in counted.counts
         return counted
 
-    def grids_now(self, reading: Reading) -> list[Grid]:
-        """This waits for the device, so it is for observed steps only."""
-        snapshot.wait_for_snapshots()
-        return add_up(reading, self._padding, self._ignore_index).grids
-
     def _learn(self, witness: Witness, parts: Sequence[Batch]) -> None:
-        fields, batch_texts = [], []
+        reader, fields, batch_texts = self._reader, [], []
+        self._routines.forget()
         for part in parts:
-            self._layouts.learn(part.signature, witness)
-            layout = self._layouts.of(part.signature)
+            reader.layouts.learn(part.signature, witness)
+            layout = reader.layouts.of(part.signature)
             fields += layout.fields
-            batch_texts += self._batch_texts(part, layout)
+            batch_texts += reader.batch_texts(part, layout)
             if layout.padded_sequence:
                 first_inputs = list(witness.first_inputs.values())
-                self._sequences.learn(layout.padded_sequence, part.values, first_inputs, witness.packs_sequences)
-        self._plan.learn(witness, fields, batch_texts, self._hints)
-        self._padding.known_ids |= self._plan.pad_ids
-        self._embeddings = frozenset(self._plan.roles)
-        self.tapped = self._embeddings | self._plan.callers
-        self._attention_keeps_to_documents |= witness.attention.keeps_to_documents
-
-    def _read(self, parts: Sequence[Batch], calls: list[IdsCall], sums: list[loss.Sum], takes_all: bool) -> Reading:
-        """`takes_all`: take what every loss rule needs, so that they can be compared."""
-        reading = Reading()
-        layouts = [self._layouts.of(part.signature) for part in parts]
-        batch_texts = []
-        for part, layout in zip(parts, layouts):
-            self._read_shapes(reading, part, layout)
-            batch_texts += self._batch_texts(part, layout)
-        needs_ids = takes_all or self._attention_keeps_to_documents
-        call_texts: list[Source] = []
-        if counted := self._plan.calls_to_count(calls):
-            call_texts = self._read_calls(reading, counted, batch_texts, needs_ids)
-        else:
-            self._read_by_names(reading, parts, layouts, needs_ids)
-        if not any(not text.is_target for text in reading.texts):
-            for part, layout in zip(parts, layouts):
-                reading.sequences += self._sequences.take(layout.padded_sequence, part.values)
-        if reading.texts:
-            self._set_loss_rule(reading)
-            reading.sums = [loss.copy_sum(one) for one in sums if self._scores_tokens(one, sums, reading.texts)]
-            if takes_all or reading.loss_rule is LossRule.CALL_LABELS:
-                reading.call_labels = list(filter(None, map(copy_labels, call_texts)))
-            if reading.loss_rule is LossRule.GRAPH and not reading.sums and not counted:
-                reading.loss_rule = LossRule.BATCH_LABELS  # the step never ran the model
-            shows_padding = any(one.is_in_chunks for one in reading.sums) and reading.texts[0].mask is None
-            if takes_all or shows_padding or reading.loss_rule is LossRule.BATCH_LABELS:
-                reading.batch_labels = list(filter(None, map(copy_labels, batch_texts)))
-        return reading
-
-    def _set_loss_rule(self, reading: Reading) -> None:
-        reading.loss_rule = self._loss.rule
-        if self._loss.rule is LossRule.UNKNOWN:
-            reading.doubts["loss_tokens"] = _NO_LOSS_RULE
-
-    def _read_shapes(self, reading: Reading, part: Batch, layout: Layout) -> None:
-        add_counts(reading.counts, layout.counts)
-        for name, count in layout.counts.items():
-            if math.isnan(count):
-                reading.doubts[name] = layout.doubt()
-        if layout.example_index:
-            reading.example_indices.append(snapshot.take(part.values[layout.example_index.position].max()))
-        self._has_seen_media = self._has_seen_media or layout.has_media
-
-    def _batch_texts(self, part: Batch, layout: Layout) -> list[Source]:
-        return [
-            Source(text, part.values, layout.is_time_first)
-            for text in layout.texts
-            if text.is_named or self._plan.roles or not self._plan.embeds_other_things
-        ]
-
-    def _read_by_names(self, reading: Reading, parts: Sequence[Batch], layouts: list[Layout], needs_ids: bool) -> None:
-        for part, layout in zip(parts, layouts):
-            if layout.may_hold_tokens and not self._plan.embeds_other_things and not self._plan.roles:
-                reading.counts.update(dict.fromkeys(TOKEN_UNITS, math.nan))
-                reading.doubts["tokens"] = layout.doubt(_TOKENS_REMEDY)
-            reading.samples_as_rows[len(reading.texts)] = layout.counts["samples"]
-            for source in self._batch_texts(part, layout):
-                text = source.text
-                if text.is_target:
-                    reading.texts.append(TextCopy(source.rows, source.width, is_target=True))
-                    continue
-                ids = source.grid_of(text.ids) if text.ids else None
-                reading.texts.append(copy_text(source.rows, source.width, ids, [source], needs_ids))
-                reading.is_time_first = source.is_time_first
-                if text.mask_kind == "unsure":
-                    reading.unsure_mask_doubt = layout.doubt()
-
-    def _read_calls(
-        self, reading: Reading, counted: list[tuple[IdsCall, Role]], batch_texts: list[Source], needs_ids: bool
-    ) -> list[Source]:
-        """Returns the texts that were found among the calls' arguments."""
-        plan = self._plan
-        if len(counted) > 1:
-            counted = _without_repeats(reading, counted, batch_texts)
-        reading.is_time_first = plan.is_time_first
-        reading.samples_as_rows[0] = reading.counts.get("samples", 0)
-        unused = [source for source in batch_texts if not source.text.is_target]
-        call_texts = []
-        for call, role in counted:
-            ids = call.ids.T if plan.is_time_first and call.ids.ndim == 2 else call.ids
-            if ids.ndim != 2:
-                ids = ids.reshape(-1, ids.shape[-1])
-            rows, width = ids.shape
-            if role is Role.TARGET:
-                reading.texts.append(TextCopy(rows, width, is_target=True))
-                continue
-            found = self._sources_in_call(call)
-            call_texts += found
-            sources = found[:1]
-            if in_batch := _source_of(ids, unused, may_be_wider=plan.keeps_end is not None):
-                unused = [source for source in unused if source is not in_batch]
-                sources.append(in_batch)
-            text = copy_text(rows, width, ids, sources, needs_ids or reading.may_repeat, bool(plan.keeps_end))
-            reading.texts.append(text._replace(mask_kind="either") if text.mask_kind == "unsure" else text)
-        return call_texts
-
-    def _sources_in_call(self, call: IdsCall) -> list[Source]:
-        for caller in call.callers:
-            if caller.layer.index in self._plan.callers:
-                values = list(caller.arguments.values())
-                signature = tuple([((name,), value.shape, value.dtype) for name, value in caller.arguments.items()])
-                position = _position_of(call.ids, values)
-                if position is not None:
-                    texts = self._texts_in_call(signature, position)
-                    return [Source(text, values, self._plan.is_time_first) for text in texts]
-        return []
-
-    def _find_texts_in_call(self, signature: Signature, position: int) -> list[Text]:
-        fields = fields_of(signature)
-        return texts_around(fields[position], fields, self._hints)
-
-    def _scores_tokens(self, one: loss.Sum, sums: list[loss.Sum], texts: list[TextCopy]) -> bool:
-        """As against classes for each sample."""
-        if is_one_of(one.classes, self._plan.vocabularies):
-            return True
-        total = sum(other.positions for other in sums if other.classes == one.classes)
-        sizes = {text.rows * (text.width - cut) for text in texts for cut in (0, 1) if text.width - cut > 1}
-        return bool(one.targets) and (one.positions in sizes or total in sizes)
-
-
-def _position_of(ids: torch.Tensor, values: list[torch.Tensor]) -> int | None:
-    same_size = None
-    for position, value in enumerate(values):
-        if value is ids:
-            return position
-        if same_size is None and value.dtype is ids.dtype and value.shape == ids.shape:
-            same_size = position
-    return same_size
-
-
-def _memory(array: Any) -> int:
-    return array.untyped_storage().data_ptr() if type(array) is torch.Tensor else id(array)
-
-
-def _ids_of(source: Source) -> torch.Tensor | np.ndarray | None:
-    return source.values[source.text.ids.position] if source.text.ids else None
-
-
-def _source_of(ids: torch.Tensor, sources: list[Source], may_be_wider: bool) -> Source | None:
-    """The text of the batch that these ids were taken from."""
-    rows, width = ids.shape
-    fitting = [s for s in sources if s.rows == rows and (s.width == width or (may_be_wider and s.width > width))]
-    if len(fitting) > 1:
-        fitting = [source for source in fitting if _memory(_ids_of(source)) == _memory(ids)] or fitting
-    return fitting[0] if fitting else None
-
-
-def _without_repeats(
-    reading: Reading, counted: list[tuple[IdsCall, Role]], batch_texts: list[Source]
-) -> list[tuple[IdsCall, Role]]:
-    """Several passes over the same ids count once."""
-    distinct = {(call.ids.data_ptr(), call.ids.shape, call.ids.stride(), role): (call, role) for call, role in counted}
-    unique = list(distinct.values())
-    if len(counted) % len(unique) == 0:
-        reading.passes = len(counted) // len(unique)
-    batch_memory = {_memory(_ids_of(source)) for source in batch_texts}
-    made_in_step = [call for call, role in unique if role is Role.TOKENS and _memory(call.ids) not in batch_memory]
-    if made_in_step and not made_in_step[0].has_grad:
-        # Without gradients, all but the first of these are most likely the steps of generation.
-        from_batch = [(call, role) for call, role in unique if _memory(call.ids) in batch_memory]
-        return (from_batch or unique[:1]) + [(call, role) for call, role in unique[1:] if role is Role.TARGET][:1]
-    reading.may_repeat = len(made_in_step) == len(unique) > 1
-    return unique
+                reader.sequences.learn(layout.padded_sequence, part.values, first_inputs, witness.packs_sequences)
+        reader.plan.learn(witness, fields, batch_texts, self._hints)
+        reader.always_keeps_ids |= witness.attention.keeps_to_documents
+        self._padding.known_ids |= reader.plan.pad_ids
+        self._embeddings = frozenset(reader.plan.roles)
+        self.tapped = self._embeddings | reader.plan.callers

@@ -72,6 +72,14 @@ class Batch(NamedTuple):
 
 
 def take_apart(container: Any, unused_lists: Container[Path] = ()) -> Batch:
+    if type(container) is dict and len(container) <= _MAX_CHILDREN:  # by far the usual case, so it has a short way
+        described = [
+            ((key,), value.shape, value.dtype)
+            for key, value in container.items()
+            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
+        ]
+        if len(described) == len(container):
+            return Batch(tuple(described), list(container.values()))
     visitor = _Visitor(unused_lists)
     visitor.visit(container, ())
     return Batch(tuple(visitor.described), visitor.values)
@@ -131,11 +139,7 @@ class _Visitor:
         if len(path) >= _MAX_DEPTH:
             return
         for key, child in islice(children, _MAX_CHILDREN if path else _MAX_FIELDS):
-            if type(child) is torch.Tensor and child.layout is torch.strided and not child.is_nested:
-                # By far the usual case, and worth sparing two calls.
-                self.described.append(((*path, key), child.shape, child.dtype))
-                self.values.append(child)
-            elif key == "batch_size" and type(child) is int and not path:  # as a sampled graph states it
+            if key == "batch_size" and type(child) is int and not path:  # as a sampled graph states it
                 self._add(path, (child,), STATED_SIZE)
             elif not isinstance(child, _PLAIN):
                 self.visit(child, (*path, key))

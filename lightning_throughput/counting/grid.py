@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_throughput.counting.padding import PaddingFinder, Targets
-from lightning_throughput.counting.snapshot import as_array
 from lightning_throughput.counting.text import TextCopy
 
 
@@ -33,7 +32,7 @@ class NotAMaskError(Exception):
 
 
 def read_grid(text: TextCopy, targets: Targets | None, padding: PaddingFinder) -> Grid:
-    ids = None if text.ids is None else as_array(text.ids)
+    ids = None if text.ids is None else text.ids.array
     if not text.rows * text.width:
         return Grid(text.rows, text.width, is_target=text.is_target)
     real, starts = _read_mask(text, ids)
@@ -62,12 +61,12 @@ def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | Non
     """Which tokens are real, as 0 and 1, and the starts of documents if the mask marks them."""
     if text.mask is None:
         return None, None
-    mask = as_array(text.mask)
+    mask = text.mask.array
     if text.mask_kind == "lengths":
         return np.arange(text.width) < mask.reshape(-1, 1), None
     if text.mask_kind == "square":
         assert text.sees_previous is not None
-        sees_previous = _allowed(as_array(text.sees_previous), mask)
+        sees_previous = _allowed(text.sees_previous.array, mask)
         return _allowed(mask, mask), _with_first_column(~sees_previous)
     if text.mask_kind == "inverted":
         return mask == 0, None
@@ -102,7 +101,8 @@ def _read_documents(
     text: TextCopy, ids: np.ndarray | None, padding: PaddingFinder
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The starts of documents, and which tokens are real if the same field shows padding."""
-    documents = as_array(text.documents)
+    assert text.documents
+    documents = text.documents.array
     if text.documents_kind == "boundaries":
         return _read_boundaries(text, documents.reshape(-1))
     if text.documents_kind == "ids":
@@ -126,6 +126,6 @@ def _read_boundaries(text: TextCopy, boundaries: np.ndarray) -> tuple[np.ndarray
     if text.unpadded_boundaries is None:
         ends_early = 0 < boundaries[-1] < positions.size
         return starts, (positions < boundaries[-1]).reshape(starts.shape) if ends_early else None
-    lengths = np.diff(as_array(text.unpadded_boundaries).reshape(-1)[is_given])
+    lengths = np.diff(text.unpadded_boundaries.array.reshape(-1)[is_given])
     document = np.searchsorted(boundaries[1:-1], positions, side="right")
     return starts, (positions - boundaries[document] < lengths[document]).reshape(starts.shape)

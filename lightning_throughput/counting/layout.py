@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     counts: Counts  # those that need no values. NaN where the batch is ambiguous
     texts: list[Text]
     may_hold_tokens: bool  # though no text can be told by its names
+    names_documents: bool
     has_media: bool
     is_time_first: bool
     example_index: Field | None  # its largest value tells the number of samples
@@ -74,6 +75,7 @@ class Layouts:
             counts,
             texts,
             may_hold_tokens,
+            names_documents=any(text.names_documents for text in texts),
             has_media=any(
                 field.kind == "float" and field.ndim > 2 and field.name != "inputs_embeds" for field in fields
             ),

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from lightning_throughput._torch import autograd
-from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.padding import Targets
-from lightning_throughput.counting.snapshot import Snapshot, as_array
+from lightning_throughput.counting.snapshot import Slot, Wanted
 
 _MAX_NODES = 4096  # a loss in chunks has a few nodes for each
 
@@ -36,8 +35,14 @@ class Sum:
 def find_sums(loss: torch.Tensor) -> list[Sum]:
     """Call it before backward, which frees what the graph has saved."""
     found: list[Sum] = []
+    node: Any = loss.grad_fn
+    if type(node).__name__ == "DivBackward0" and node.next_functions[1][0] is None:  # by the accumulation
+        node = node.next_functions[0][0]
+    if type(node).__name__ == "NllLossBackward0":  # the usual case needs no search
+        _add_cross_entropy(node, None, found)
+        return found
     visited: set[Any] = set()
-    stack: list[tuple[Any, Sum | None]] = [(loss.grad_fn, None)]
+    stack: list[tuple[Any, Sum | None]] = [(node, None)]
     while stack and len(visited) < _MAX_NODES:
         node, current = stack.pop()
         if node is None or node in visited:
@@ -105,10 +110,10 @@ def _note_mask(mask: torch.Tensor | None, current: Sum, masks: list[torch.Tensor
 
 class SumCopy(NamedTuple):
     positions: int
-    targets: Snapshot | None
+    targets: Slot | None
     ignore_index: int
-    kept_where: list[Snapshot]
-    dropped_where: list[Snapshot]
+    kept_where: list[Slot]
+    dropped_where: list[Slot]
     is_in_chunks: bool  # its positions may then be in any order
 
     def is_scored(self) -> np.ndarray:
@@ -116,34 +121,34 @@ class SumCopy(NamedTuple):
         if self.targets is None:
             is_scored = np.ones(self.positions, bool)
         else:
-            is_scored = as_array(self.targets).reshape(-1) != self.ignore_index
+            is_scored = self.targets.array.reshape(-1) != self.ignore_index
         for mask in self.kept_where:
-            is_scored &= as_array(mask).reshape(-1) != 0
+            is_scored &= mask.array.reshape(-1) != 0
         for mask in self.dropped_where:
-            is_scored &= as_array(mask).reshape(-1) == 0
+            is_scored &= mask.array.reshape(-1) == 0
         return is_scored
 
     def targets_for(self, rows: int, width: int, is_time_first: bool) -> Targets | None:
         """None unless it has a target for each position of such a grid, or for all but the last column."""
         if self.targets is None or self.positions not in (rows * width, rows * (width - 1)) or width < 2:
             return None
-        arrays = as_array(self.targets), self.is_scored()
+        arrays = self.targets.array, self.is_scored()
         return Targets._make(
             array.reshape(-1, rows).T if is_time_first else array.reshape(rows, -1) for array in arrays
         )
 
 
-def copy_sum(found: Sum) -> SumCopy:
+def copy_sum(wanted: Wanted, found: Sum) -> SumCopy:
     targets = None
     if len(found.targets) == 1 and found.targets[0].numel() == found.positions:
-        targets = snapshot.take(found.targets[0])
+        targets = wanted.slot_for(found.targets[0])
     elif sum(target.numel() for target in found.targets) == found.positions:
-        targets = snapshot.take(torch.cat([target.reshape(-1) for target in found.targets]))
+        targets = wanted.slot_for(torch.cat([target.reshape(-1) for target in found.targets]))
     return SumCopy(
         found.positions,
         targets,
         found.ignore_index,
-        [snapshot.take(mask) for mask in found.kept_where],
-        [snapshot.take(mask) for mask in found.dropped_where],
+        [wanted.slot_for(mask) for mask in found.kept_where],
+        [wanted.slot_for(mask) for mask in found.dropped_where],
         is_in_chunks=len(found.targets) > 1,
     )

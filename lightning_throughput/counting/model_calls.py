@@ -1,5 +1,6 @@
 """Keeps the token ids that the model receives in a step, with the arguments of the calls that brought them there."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ _INTEGERS = (torch.int64, torch.int32)
 
 class Caller(NamedTuple):
     layer: Layer
-    arguments: dict[str | int, torch.Tensor]  # only ids, masks and the like: activations must not be kept alive
+    arguments: dict[str | int, torch.Tensor]  # only ids, masks and the like
 
 
 class IdsCall(NamedTuple):
@@ -27,34 +28,58 @@ class IdsCall(NamedTuple):
     callers: list[Caller]  # outermost first
 
 
+_Frame = tuple[Layer, tuple[Any, ...], dict[Any, Any]]  # a layer that is running, with its args and kwargs
+
+
+class TappedCall(NamedTuple):
+    has_grad: bool
+    ids: torch.Tensor
+    stack: tuple[_Frame, ...]  # the embedding comes last
+
+
 class IdsTap:
-    """A listener for the probes. `embeddings` are the layers whose ids it keeps."""
+    """A listener for the probes. It keeps the ids of `embeddings`, and the arguments of the `callers` around them."""
 
-    def __init__(self, layers: frozenset[int] | None, embeddings: frozenset[int] | None) -> None:
-        self.layers, self._embeddings = layers, embeddings
-        self.ids_calls: list[IdsCall] = []
+    def __init__(self, embeddings: Container[int] = (), callers: Container[int] = ()) -> None:
+        self._embeddings, self._callers = embeddings, callers
+        self.calls: list[TappedCall] = []
         self._calls_without_grad = 0
-        self._stack: list[tuple[Layer, tuple[Any, ...], dict[str, Any]]] = []
+        self._stack: list[_Frame] = []
 
-    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._stack.append((layer, args, kwargs))
-        if not (embeds_ids(layer) if self._embeddings is None else layer.index in self._embeddings):
-            return
-        has_grad = torch.is_grad_enabled()
+    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if layer.index in self._embeddings:
+            self._keep_ids(layer, args, kwargs)
+        elif layer.index in self._callers:
+            self._stack.append((layer, args, kwargs))
+            return True
+        return False
+
+    def _keep_ids(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        has_grad, stack = torch.is_grad_enabled(), (*self._stack, (layer, args, kwargs))
         if not has_grad:
             self._calls_without_grad += 1
             if self._calls_without_grad > _MAX_CALLS_WITHOUT_GRAD:
                 return
-        callers = [_caller(*call) for call in self._stack]
-        if (ids := _ids_among(callers[-1].arguments)) is not None:
-            self.ids_calls.append(IdsCall(layer, has_grad, ids, callers if layer.is_compiled else callers[:-1]))
+            stack = tuple((frame[0], (), _caller(*frame).arguments) for frame in stack)  # lets go of any cache
+        ids: torch.Tensor | None
+        if len(args) == 1 and type(args[0]) is torch.Tensor and args[0].dtype in _INTEGERS and not layer.is_compiled:
+            ids = args[0]
+        else:
+            ids = _ids_among(_caller(layer, args, kwargs).arguments)
+        if ids is not None and ids.ndim:
+            self.calls.append(TappedCall(has_grad, ids, stack))
 
     def left(self, layer: Layer, output: Any) -> None:
         self._stack.pop()
 
-
-def embeds_ids(layer: Layer) -> bool:
-    return bool(embeddings_in(layer))
+    def ids_calls(self) -> list[IdsCall]:
+        found = []
+        for call in self.calls:
+            *callers, own = [_caller(*frame) for frame in call.stack]
+            found.append(
+                IdsCall(own.layer, call.has_grad, call.ids, [*callers, own] if own.layer.is_compiled else callers)
+            )
+        return found
 
 
 def embeddings_in(layer: Layer) -> list[nn.Module]:

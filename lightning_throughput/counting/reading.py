@@ -1,4 +1,4 @@
-"""What is kept of a micro-batch, and how it becomes counts once its snapshots are on the host."""
+"""How a micro-batch is to be counted, and the counting itself, once its values are on the host."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,11 +11,15 @@ from lightning_throughput.counting.grid import Grid, NotAMaskError, read_grid
 from lightning_throughput.counting.loss import SumCopy
 from lightning_throughput.counting.padding import PaddingFinder, Targets
 from lightning_throughput.counting.sequences import SequenceReading, count_time_steps
-from lightning_throughput.counting.snapshot import Snapshot, as_array
+from lightning_throughput.counting.snapshot import Slot
 from lightning_throughput.counting.text import LabelsCopy, TextCopy
 from lightning_throughput.units import Counts, add_counts
 
 TOKEN_UNITS = ("tokens", "padding_tokens", "loss_tokens")
+_NO_LOSS_RULE = (
+    "no labels or mask agree with the positions that got a gradient. Return the count from the step, as "
+    '{"loss": loss, "throughput": {"loss_tokens": n}}'
+)
 
 
 class LossRule(Enum):
@@ -33,6 +37,8 @@ class LossRule(Enum):
 
 @dataclass(slots=True)
 class Reading:
+    """It holds no values, so it serves for every micro-batch of the same shapes."""
+
     counts: Counts = field(default_factory=dict)  # those that are known from shapes
     doubts: dict[str, str] = field(default_factory=dict)  # why a count is unknown, by unit
     texts: list[TextCopy] = field(default_factory=list)
@@ -44,14 +50,14 @@ class Reading:
     call_labels: list[LabelsCopy] = field(default_factory=list)
     batch_labels: list[LabelsCopy] = field(default_factory=list)
     is_time_first: bool = False
-    example_indices: list[Snapshot] = field(default_factory=list)
+    example_indices: list[Slot] = field(default_factory=list)
     sequences: list[SequenceReading] = field(default_factory=list)
     unsure_mask_doubt: str = ""
 
-    @property
-    def elements(self) -> int:
-        """About how many were copied."""
-        return 3 * sum([text.rows * text.width for text in self.texts])
+    def use_loss_rule(self, rule: LossRule) -> None:
+        self.loss_rule = rule
+        if rule is LossRule.UNKNOWN:
+            self.doubts["loss_tokens"] = _NO_LOSS_RULE
 
 
 class Counted(NamedTuple):
@@ -61,9 +67,11 @@ class Counted(NamedTuple):
 
 
 def add_up(reading: Reading, padding: PaddingFinder, ignore_index: int) -> Counted:
+    if not (reading.texts or reading.example_indices or reading.sequences):
+        return Counted(reading.counts, [], reading.doubts)
     counts = dict(reading.counts)
     for index in reading.example_indices:
-        counts["samples"] += int(as_array(index)) + 1
+        counts["samples"] += int(index.array) + 1
     for sequence in reading.sequences:
         add_counts(counts, count_time_steps(sequence))
     if not reading.texts:
@@ -110,7 +118,7 @@ def _drop_repeats(reading: Reading) -> None:
     """A closure or a second pass may make the same ids anew."""
     distinct: list[TextCopy] = []
     for text in reading.texts:
-        if not any(np.array_equal(as_array(text.ids), as_array(other.ids)) for other in distinct):
+        if not any(text.ids and other.ids and np.array_equal(text.ids.array, other.ids.array) for other in distinct):
             distinct.append(text)
     if len(reading.texts) % len(distinct) == 0:
         copies = len(reading.texts) // len(distinct)
@@ -140,7 +148,7 @@ def _targets_of(reading: Reading, number: int, ignore_index: int) -> Targets | N
     turn = sum(other.rows == text.rows and other.width == text.width for other in reading.texts[:number])
     found = []
     for labels in reading.call_labels or reading.batch_labels:
-        if tuple(labels.labels.shape) == (text.rows, text.width):
+        if tuple(labels.labels.array.shape) == (text.rows, text.width):
             found.append(labels.targets(ignore_index))
     if not found or not any(one.is_in_chunks for one in reading.sums):
         from_loss = [one.targets_for(text.rows, text.width, reading.is_time_first) for one in reading.sums]

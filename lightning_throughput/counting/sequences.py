@@ -41,7 +41,7 @@ def find_padded_sequence(fields: list[Field]) -> PaddedSequence | None:
 
 class SequenceReading(NamedTuple):
     sequence: PaddedSequence
-    lengths: snapshot.Snapshot
+    lengths: snapshot.Slot
     is_trimmed: bool  # the step cuts the batch to its longest row
 
 
@@ -56,9 +56,7 @@ class SequenceEvidence:
         self, sequence: PaddedSequence, values: list[Any], first_inputs: list[tuple[int, ...]], is_packed: bool
     ) -> None:
         self._is_packed = is_packed
-        reading = SequenceReading(sequence, _take_lengths(sequence, values), False)
-        snapshot.wait_for_snapshots()
-        longest = int(_lengths(reading).max())
+        longest = int(_lengths(sequence, snapshot.read_now(_marker(sequence, values))).max())
         if not sequence.marker.name:
             # Class labels are int[rows] too, but their largest is not the length of an axis, batch after batch.
             is_padded_to_longest = longest >= _SHORTEST_UNNAMED and longest in sequence.axes
@@ -66,14 +64,16 @@ class SequenceEvidence:
         if longest not in sequence.axes:
             self._is_trimmed = any(longest in shape[1:] for shape in first_inputs)
 
-    def take(self, sequence: PaddedSequence | None, values: list[Any]) -> list[SequenceReading]:
+    def read(
+        self, wanted: snapshot.Wanted, sequence: PaddedSequence | None, values: list[Any]
+    ) -> list[SequenceReading]:
         if sequence is None or self._is_packed or not (sequence.marker.name or self._unnamed_are_lengths):
             return []
-        return [SequenceReading(sequence, _take_lengths(sequence, values), self._is_trimmed)]
+        return [SequenceReading(sequence, wanted.slot_for(_marker(sequence, values)), self._is_trimmed)]
 
 
 def count_time_steps(reading: SequenceReading) -> Counts:
-    lengths = _lengths(reading)
+    lengths = _lengths(reading.sequence, reading.lengths.array)
     longest = int(lengths.max(initial=0))
     widths = [size for size in reading.sequence.axes if size >= longest]
     if not widths:
@@ -83,16 +83,15 @@ def count_time_steps(reading: SequenceReading) -> Counts:
     return {"time_steps": real, "padding_time_steps": positions - real}
 
 
-def _take_lengths(sequence: PaddedSequence, values: list[Any]) -> snapshot.Snapshot:
+def _marker(sequence: PaddedSequence, values: list[Any]) -> Any:
     """A mask over audio samples is large, so it is reduced where it lies."""
     marker = values[sequence.marker.position]
     if "mask" not in sequence.kind:
-        return snapshot.take(marker)
-    return snapshot.take((marker > 0.5 if sequence.marker.kind == "float" else marker).sum(-1))
+        return marker
+    return (marker > 0.5 if sequence.marker.kind == "float" else marker).sum(-1)
 
 
-def _lengths(reading: SequenceReading) -> np.ndarray:
-    sequence, lengths = reading.sequence, snapshot.as_array(reading.lengths)
+def _lengths(sequence: PaddedSequence, lengths: np.ndarray) -> np.ndarray:
     if sequence.kind == "inverted mask":
         return sequence.axes[0] - lengths
     if sequence.kind == "relative lengths" and lengths.max(initial=0) <= 1:

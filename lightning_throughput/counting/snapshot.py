@@ -11,10 +11,35 @@ import torch
 Snapshot = Any  # a tensor, perhaps still on its way to the host, or a NumPy array
 
 
+class Slot:
+    """Stands for one array in a `Reading`, which says how to count but holds no values."""
+
+    __slots__ = ("array",)
+    array: np.ndarray  # filled in just before the reading is added up
+
+
+class Wanted:
+    """Collects the arrays that a reading needs."""
+
+    def __init__(self) -> None:
+        self.slots: list[Slot] = []
+        self.values: list[Any] = []
+
+    def slot_for(self, value: torch.Tensor | np.ndarray) -> Slot:
+        self.slots.append(Slot())
+        self.values.append(value)
+        return self.slots[-1]
+
+
+def fill(slots: list[Slot], snapshots: list[Snapshot]) -> None:
+    for slot, snapshot in zip(slots, snapshots):
+        slot.array = as_array(snapshot)
+
+
 def take(value: torch.Tensor | np.ndarray) -> Snapshot:
-    if isinstance(value, np.ndarray):
-        return value.copy()
     if type(value) is not torch.Tensor:
+        if isinstance(value, np.ndarray):
+            return value.copy()
         value = _plain(value)
     if value.requires_grad:
         value = value.detach()
@@ -40,7 +65,8 @@ def wait_for_snapshots() -> None:
 
 def read_now(value: torch.Tensor | np.ndarray) -> np.ndarray:
     snapshot = take(value)
-    wait_for_snapshots()
+    if getattr(value, "is_cuda", False):
+        wait_for_snapshots()
     return as_array(snapshot)
 
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.names import Text
 from lightning_throughput.counting.padding import Targets
-from lightning_throughput.counting.snapshot import Snapshot, as_array
+from lightning_throughput.counting.snapshot import Slot, Wanted
 
 
 class Source(NamedTuple):
@@ -42,18 +41,18 @@ class Source(NamedTuple):
 class TextCopy(NamedTuple):
     rows: int
     width: int
-    ids: Snapshot | None = None
-    mask: Snapshot | None = None  # of a square mask, its diagonal
+    ids: Slot | None = None
+    mask: Slot | None = None  # of a square mask, its diagonal
     mask_kind: str = ""
-    sees_previous: Snapshot | None = None  # of a square mask, the diagonal below
-    documents: Snapshot | None = None
+    sees_previous: Slot | None = None  # of a square mask, the diagonal below
+    documents: Slot | None = None
     documents_kind: str = ""
-    unpadded_boundaries: Snapshot | None = None
+    unpadded_boundaries: Slot | None = None
     is_target: bool = False
 
 
 def copy_text(
-    rows: int, width: int, ids: Any, sources: Sequence[Source], needs_ids: bool, keeps_end: bool = False
+    wanted: Wanted, rows: int, width: int, ids: Any, sources: Sequence[Source], needs_ids: bool, keeps_end: bool = False
 ) -> TextCopy:
     """The mask and the documents each come from the first source that has them.
 
@@ -65,15 +64,15 @@ def copy_text(
         if source.width != width:
             columns = slice(source.width - width, None) if keeps_end else slice(width)
         if source.text.mask and copy.mask is None:
-            copy = _with_mask(copy, source, source.text.mask, columns)
+            copy = _with_mask(wanted, copy, source, source.text.mask, columns)
         if source.text.documents and copy.documents is None:
-            copy = _with_documents(copy, source, source.text.documents, columns)
+            copy = _with_documents(wanted, copy, source, source.text.documents, columns)
     if ids is not None and (needs_ids or copy.mask_kind in ("", "square", "either")):
-        copy = copy._replace(ids=snapshot.take(ids))
+        copy = copy._replace(ids=wanted.slot_for(ids))
     return copy
 
 
-def _with_mask(copy: TextCopy, source: Source, field: Field, columns: slice | None) -> TextCopy:
+def _with_mask(wanted: Wanted, copy: TextCopy, source: Source, field: Field, columns: slice | None) -> TextCopy:
     kind, mask = source.text.mask_kind, source.values[field.position]
     if kind == "square":
         square = mask[:, 0] if field.ndim == 4 else mask
@@ -81,9 +80,9 @@ def _with_mask(copy: TextCopy, source: Source, field: Field, columns: slice | No
             square = square[:, columns, columns]
         repeated = [0] * copy.rows if len(square) < copy.rows else slice(None)  # one mask may serve all rows
         return copy._replace(
-            mask=snapshot.take(square.diagonal(0, -2, -1)[repeated]),
+            mask=wanted.slot_for(square.diagonal(0, -2, -1)[repeated]),
             mask_kind=kind,
-            sees_previous=snapshot.take(square.diagonal(-1, -2, -1)[repeated]),
+            sees_previous=wanted.slot_for(square.diagonal(-1, -2, -1)[repeated]),
         )
     if kind == "lengths":
         if field.shape != (copy.rows,) and np.prod(field.shape) != copy.rows:
@@ -92,35 +91,35 @@ def _with_mask(copy: TextCopy, source: Source, field: Field, columns: slice | No
         mask = source.grid_of(field)
         if columns:
             mask = mask[:, columns]
-    return copy._replace(mask=snapshot.take(mask), mask_kind=kind)
+    return copy._replace(mask=wanted.slot_for(mask), mask_kind=kind)
 
 
-def _with_documents(copy: TextCopy, source: Source, field: Field, columns: slice | None) -> TextCopy:
+def _with_documents(wanted: Wanted, copy: TextCopy, source: Source, field: Field, columns: slice | None) -> TextCopy:
     text = source.text
     if text.documents_kind == "boundaries":
         documents = source.values[field.position]
         if text.unpadded_boundaries:
-            copy = copy._replace(unpadded_boundaries=snapshot.take(source.values[text.unpadded_boundaries.position]))
+            copy = copy._replace(unpadded_boundaries=wanted.slot_for(source.values[text.unpadded_boundaries.position]))
     else:
         documents = source.grid_of(field)
         if columns:
             documents = documents[..., columns]
-    return copy._replace(documents=snapshot.take(documents), documents_kind=text.documents_kind)
+    return copy._replace(documents=wanted.slot_for(documents), documents_kind=text.documents_kind)
 
 
 class LabelsCopy(NamedTuple):
     """Labels as a batch or a model call names them."""
 
-    labels: Snapshot
-    loss_mask: Snapshot | None
-    ids: Snapshot | None  # if the labels may copy them
+    labels: Slot
+    loss_mask: Slot | None
+    ids: Slot | None  # if the labels may copy them
     may_be_classes: bool
 
     def targets(self, ignore_index: int) -> Targets:
-        labels = as_array(self.labels)
+        labels = self.labels.array
         is_scored = labels != ignore_index
         if self.loss_mask is not None:
-            is_scored &= as_array(self.loss_mask) != 0
+            is_scored &= self.loss_mask.array != 0
         return Targets(labels, is_scored)
 
     def loss_tokens(self, targets: Targets) -> int | None:
@@ -133,17 +132,17 @@ class LabelsCopy(NamedTuple):
         if self.ids is None or not first_column:
             return scored
         # Labels that copy the ids are shifted inside the model, and nothing predicts the first column.
-        copies_ids = np.count_nonzero(is_scored & (labels == as_array(self.ids))) == scored
+        copies_ids = np.count_nonzero(is_scored & (labels == self.ids.array)) == scored
         return scored - first_column if copies_ids else scored
 
 
-def copy_labels(source: Source) -> LabelsCopy | None:
+def copy_labels(wanted: Wanted, source: Source) -> LabelsCopy | None:
     text = source.text
     if text.labels is None:
         return None
     return LabelsCopy(
-        snapshot.take(source.grid_of(text.labels)),
-        snapshot.take(source.grid_of(text.loss_mask)) if text.loss_mask else None,
-        snapshot.take(source.grid_of(text.ids)) if text.ids and text.labels_may_copy_ids else None,
+        wanted.slot_for(source.grid_of(text.labels)),
+        wanted.slot_for(source.grid_of(text.loss_mask)) if text.loss_mask else None,
+        wanted.slot_for(source.grid_of(text.ids)) if text.ids and text.labels_may_copy_ids else None,
         text.labels_may_be_classes,
     )

@@ -11,9 +11,8 @@ from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.model_calls import IdsCall, embeddings_in
 from lightning_throughput.counting.text import Source
-from lightning_throughput.counting.witness import Witness
+from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 
-_NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias", re.IGNORECASE)
 _DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
 _MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
 _SMALLEST_VOCABULARY_IN_A_TABLE = 64
@@ -40,7 +39,7 @@ class TokenPlan:
     embeds_other_things: bool = False  # such as the columns of a table
 
     def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
-        calls = [call for call in witness.ids_calls if not _is_auxiliary(call)]
+        calls = [call for call in witness.ids_calls() if not _is_auxiliary(call)]
         tokens = [call for call in calls if _holds_tokens(call, witness, fields, batch_texts, hints)]
         if not tokens:
             self.embeds_other_things |= any(not _may_hold_tokens(call, fields) for call in calls)
@@ -101,7 +100,7 @@ def _is_auxiliary(call: IdsCall) -> bool:
     """Positions and segments are embedded too."""
     if call.layer.is_compiled:
         return False
-    if _NOT_TOKENS.search(call.layer.name.rpartition(".")[2]) or "Position" in type(call.layer.module).__name__:
+    if NOT_TOKENS.search(call.layer.name.rpartition(".")[2]) or "Position" in type(call.layer.module).__name__:
         return True
     ids = snapshot.read_now(call.ids)
     if ids.size < 2 or ids.min() > 2:  # positions count from 0, or from just past the pad id
@@ -151,7 +150,8 @@ def _holds_tokens(
         return False
     has_pad_id = any(vars(embedding).get("padding_idx") is not None for embedding in embeddings_in(call.layer))
     # A model may put a class token in front.
-    return is_time_first or has_pad_id or bool({shape[-1], shape[-1] + 1} & witness.sequence_lengths)
+    is_a_sequence = witness.packs_sequences or bool({shape[-1], shape[-1] + 1} & witness.sequence_lengths)
+    return is_time_first or has_pad_id or is_a_sequence
 
 
 def _roles(calls: list[IdsCall], witness: Witness, hints: Hints) -> list[Role]:

@@ -1,6 +1,7 @@
 """Collects what an observed step shows of its batch: the evidence that every reading of a batch is checked against."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from lightning_throughput.counting.model_calls import IdsTap, embeddings_in
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
 from lightning_throughput.probes.layers import Layer
+
+NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias", re.IGNORECASE)  # names of other embeddings
 
 _VOCABULARY_PADDING = 0.05  # a head may be wider than its embedding, or narrower, by this share
 _LAYERS_AFTER_HEAD = 4  # such as a value head or an adapter
@@ -55,7 +58,7 @@ class Witness(IdsTap):
     """A listener for the probes, during a step in which all layers have one."""
 
     def __init__(self, keeps_input_sample: bool) -> None:
-        super().__init__(layers=None, embeddings=None)
+        super().__init__()
         self.attention = ObservedAttention()
         self.called: dict[int, Layer] = {}
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
@@ -69,19 +72,22 @@ class Witness(IdsTap):
         self._head_calls: list[HeadCall] = []
         self._weighted_calls = 0
 
-    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        super().entered(layer, args, kwargs)
-        if layer.index not in self.called:
-            self.called[layer.index] = layer
-            for embedding in embeddings_in(layer):
-                self._vocabularies.add(vars(embedding)["num_embeddings"])
-                self._widths.add(vars(embedding).get("embedding_dim", 0))
+    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        embeddings = embeddings_in(layer)
+        if embeddings:
+            self._keep_ids(layer, args, kwargs)
+        self._stack.append((layer, args, kwargs))
+        self.called[layer.index] = layer
+        if embeddings and not NOT_TOKENS.search(layer.name.rpartition(".")[2]):
+            embedding = max(embeddings, key=lambda module: vars(module)["num_embeddings"])
+            self._vocabularies.add(vars(embedding)["num_embeddings"])
+            self._widths.add(vars(embedding).get("embedding_dim", 0))
         self.packs_sequences |= any(isinstance(value, PackedSequence) for value in args)
-        tensors = [value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor]
-        if not tensors or tensors[0].is_nested or tensors[0].layout is not torch.strided:
-            return
-        if layer.weights or layer.is_compiled:
-            self._note_input(layer, tensors[0])
+        first = next((value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor), None)
+        is_plain = first is not None and first.layout is torch.strided and not first.is_nested
+        if first is not None and is_plain and (layer.weights or layer.is_compiled):
+            self._note_input(layer, first)
+        return True
 
     def left(self, layer: Layer, output: Any) -> None:
         super().left(layer, output)

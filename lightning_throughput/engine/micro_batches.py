@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from lightning_throughput.counting.counter import Counter
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.fields import Batch, take_apart
 from lightning_throughput.counting.grid import Grid
-from lightning_throughput.counting.reading import Counted, Reading
+from lightning_throughput.counting.reading import Counted
+from lightning_throughput.counting.routines import Pending
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.engine.records import UNKNOWN_FLOPS, Flops
 from lightning_throughput.flops.predict.predictor import Predictor
@@ -21,17 +22,17 @@ from lightning_throughput.messages import Messages
 from lightning_throughput.options import Options
 from lightning_throughput.units import BUILT_IN_UNITS, Counts, add_counts, padding_fraction
 
-_UNKNOWN_COUNTS = {unit.name: math.nan for unit in BUILT_IN_UNITS}
+_NOT_COUNTED = Counted({unit.name: math.nan for unit in BUILT_IN_UNITS}, [], {})
 
 
 @dataclass(slots=True)
 class MicroBatch:
     """What is kept of one batch until a log step. Its values may still be on their way from the device."""
 
-    reading: Reading | None = None  # None if counting failed
+    pending: Pending | None = None  # None if counting failed
     estimate: Estimate | None = None  # None if no step is observed
-    from_batch: list[dict[str, Any]] = field(default_factory=list)  # what `count=`, `units=` and `flops=` gave
-    from_step: list[dict[str, Any]] = field(default_factory=list)  # the counts that the step returned
+    from_batch: tuple[dict[str, Any], ...] = ()  # what `count=`, `units=` and `flops=` gave
+    from_step: tuple[dict[str, Any], ...] = ()  # the counts that the step returned
     disturbed: bool = False  # it compiled or was observed
     elements: int = 0
     result: tuple[Counts, Flops] | None = None  # once it has been read
@@ -62,7 +63,7 @@ class MicroBatches:
         self._current: MicroBatch | None = None
         self._parts: list[Batch] = []
         self._counting_failed = False
-        self._is_model_running = False
+        self._model_has_started = self._is_watching = False
         self._known_flops = 0.0
 
     @property
@@ -74,14 +75,14 @@ class MicroBatches:
         """Forget a batch that began and never ended."""
         if self._current:
             self.stop_model()
-            self._current, self._parts = None, []
+            self._current, self._parts, self._model_has_started = None, [], False
 
     def add(self, batch: Any, parts: Sequence[Any]) -> None:
         """`parts` are the batch's shares from each loader. A step that fetches for itself adds several batches."""
         if self._current is None:
             self._current, self._counting_failed = MicroBatch(), False
         if self._custom.reads_batches:
-            self._current.from_batch.append(self._custom.from_batch(batch))
+            self._current.from_batch += (self._custom.from_batch(batch),)
         try:
             # We keep references to the tensors before the step, which may pop or overwrite the batch's entries.
             unread_lists = self.predictor.batch_use.unread_lists if self.predictor else ()
@@ -94,19 +95,19 @@ class MicroBatches:
             self._messages.failed("Counting", error)
 
     def start_model(self, may_observe: bool) -> None:
-        if self._current is None or self._is_model_running or self.predictor is None:
+        if self._current is None or self._model_has_started or self.predictor is None:
             return
-        self._is_model_running = True
+        self._model_has_started = self._is_watching = True
         try:
             has_documents = self.counter.has_documents if self.counter else _never
             is_observed = self.predictor.start(self._parts, has_documents, may_observe)
             if self.counter:
-                self.predictor.probes.listen(self.counter.start(is_observed, self.checksums))
+                self.predictor.probes.listener = self.counter.start(is_observed, self.checksums)
         except Exception as error:
             self._stop_predicting(error)
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        if self._is_model_running and self.predictor:
+        if self._is_watching and self.predictor:
             self.predictor.count_backward()
             if self.counter and self.counter.reads_loss:
                 try:
@@ -116,7 +117,8 @@ class MicroBatches:
                     self._messages.failed("Counting", error)
 
     def stop_model(self) -> None:
-        if self._is_model_running and self.predictor:
+        if self._is_watching and self.predictor:
+            self._is_watching = False
             try:
                 self.predictor.stop()
             except Exception as error:
@@ -124,26 +126,27 @@ class MicroBatches:
 
     def count(self, counts: Mapping[str, Any]) -> None:
         if self._current:
-            self._current.from_step.append(self._custom.from_step(counts))
+            self._current.from_step += (self._custom.from_step(counts),)
 
     def end(self, compiled: bool) -> MicroBatch | None:
         """Values are copied after the step, which may have masked labels in place."""
-        micro_batch, parts, model_ran = self._current, self._parts, self._is_model_running
-        self.stop_model()
-        self._current, self._parts, self._is_model_running = None, [], False
+        if self._is_watching:
+            self.stop_model()
+        micro_batch, parts, model_ran = self._current, self._parts, self._model_has_started
+        self._current, self._parts, self._model_has_started = None, [], False
         if micro_batch is None:
             return None
         predictor = self.predictor if model_ran else None
         grids: list[Grid] = []
         if self.counter and not self._counting_failed:
             try:
-                attention = predictor.observed_attention() if predictor else None
-                micro_batch.reading = self.counter.end(parts, attention, self.checksums)
-                micro_batch.elements = micro_batch.reading.elements
-                if attention:
-                    grids = self.counter.grids_now(micro_batch.reading)
+                if predictor and predictor.observer:
+                    attention = predictor.observed_attention()
+                    micro_batch.pending, grids = self.counter.end_observed(parts, attention, self.checksums)
+                else:
+                    micro_batch.pending = self.counter.end(parts)
+                micro_batch.elements = micro_batch.pending.elements
             except Exception as error:
-                micro_batch.reading = None
                 self._messages.failed("Counting", error)
         if predictor:
             try:
@@ -156,7 +159,7 @@ class MicroBatches:
     def read(self, micro_batch: MicroBatch) -> tuple[Counts, Flops]:
         if micro_batch.result is None:
             counts, grids = self._counts(micro_batch)
-            given_flops = counts.pop("flops", math.nan)
+            given_flops = counts.pop("flops", math.nan) if self._options.flops else math.nan
             try:
                 flops = self._flops(micro_batch, counts, grids, given_flops)
             except Exception as error:
@@ -167,12 +170,14 @@ class MicroBatches:
         return micro_batch.result
 
     def _counts(self, micro_batch: MicroBatch) -> tuple[Counts, list[Grid]]:
-        counts, grids, doubts = Counted(_UNKNOWN_COUNTS, [], {})
-        if self.counter and micro_batch.reading:
+        counts, grids, doubts = _NOT_COUNTED
+        if self.counter and micro_batch.pending:
             try:
-                counts, grids, doubts = self.counter.add_up(micro_batch.reading)
+                counts, grids, doubts = self.counter.add_up(micro_batch.pending)
             except Exception as error:
                 self._messages.failed("Counting", error)
+        if not (doubts or micro_batch.from_batch or micro_batch.from_step):
+            return counts, grids
         if self._options.count:
             counts, doubts = {}, {}
         counts = dict(counts)

@@ -6,13 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
-from lightning_throughput._torch import autograd, compiler, modules
-from lightning_throughput._torch.shapes import shape_of_work
+from lightning_throughput._torch import compiler, modules
+from lightning_throughput._torch.autograd import backward_node
+from lightning_throughput._torch.shapes import shapes_among
 from lightning_throughput.probes.layers import Layer
-
-_MAX_INPUTS = 4  # of one call
 
 
 class Call(NamedTuple):
@@ -22,11 +20,8 @@ class Call(NamedTuple):
 
 
 class CallListener(Protocol):
-    """Is told of the calls of the layers in `layers`, or of all that are probed if that is None."""
-
-    layers: frozenset[int] | None
-
-    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Returns whether `left` is to follow."""
 
     def left(self, layer: Layer, output: Any) -> None: ...
 
@@ -48,9 +43,8 @@ class Probes:
             layer.index: modules.Interceptor(layer.module, partial(self._on_call, layer)) for layer in layers
         }
         self._attached: set[int] = set()
-        self._is_in_step = False
-        self._depth = 0
-        self._listener: CallListener | None = None
+        self.listener: CallListener | None = None  # until the step stops
+        self._is_in_step = self._is_in_new_work = False
         self._error: Exception | None = None
         if compiler.is_in_use():
             self.keep_out_of_compiled_code()
@@ -76,56 +70,46 @@ class Probes:
                 self._attached.discard(layer.index)
 
     def start(self) -> None:
-        self.calls, self._depth, self._listener, self._is_in_step = [], 0, None, True
-
-    def listen(self, listener: CallListener | None) -> None:
-        self._listener = listener
+        self.calls, self._is_in_step = [], True
 
     def stop(self) -> None:
-        error, self._error, self._listener, self._is_in_step = self._error, None, None, False
-        if error:
+        self.listener, self._is_in_step = None, False
+        if self._error:
+            error, self._error = self._error, None
             raise error
 
     def _on_call(self, layer: Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_in_step or autograd.backward_node() is not None:  # in backward it is recomputation
+        if not self._is_in_step or backward_node() is not None:  # in backward it is recomputation
             return call(*args, **kwargs)
         has_grad = torch.is_grad_enabled()
-        if not has_grad and not self._depth and layer.index not in self.known_without_grad:
+        if not has_grad and layer.index not in self.known_without_grad and not self._is_in_new_work:
             context = self._around_new_work(layer)
             if context is not None:
-                with context:
-                    return self._noted_call(layer, has_grad, call, args, kwargs)
-        return self._noted_call(layer, has_grad, call, args, kwargs)
-
-    def _noted_call(self, layer: Layer, has_grad: bool, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        listener = self._listener
-        if listener and listener.layers is not None and layer.index not in listener.layers:
-            listener = None
+                return self._call_new_work(context, partial(self._on_call, layer, call, *args, **kwargs))
+        listener = self.listener
         try:
-            self.calls.append(Call(layer.index, has_grad, _input_shapes(args, kwargs)))
-            if listener:
-                listener.entered(layer, args, kwargs)
+            values = (*args, *kwargs.values()) if kwargs else args
+            self.calls.append(Call(layer.index, has_grad, shapes_among(values)))
+            if listener is not None and not listener.entered(layer, args, kwargs):
+                listener = None
         except Exception as error:
             self._error, listener = error, None
-        self._depth += 1
+        if listener is None:
+            return call(*args, **kwargs)
         output = None
         try:
             output = call(*args, **kwargs)
             return output
         finally:
-            self._depth -= 1
-            if listener:
-                try:
-                    listener.left(layer, output)
-                except Exception as error:
-                    self._error = error
+            try:
+                listener.left(layer, output)
+            except Exception as error:
+                self._error = error
 
-
-def _input_shapes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
-    shapes = []
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, torch.Tensor):
-            shapes.append(shape_of_work(value))
-        elif type(value) is PackedSequence:
-            shapes.append(value.data.shape)
-    return tuple(shapes[:_MAX_INPUTS])
+    def _call_new_work(self, context: AbstractContextManager[Any], call: Callable[[], Any]) -> Any:
+        self._is_in_new_work = True
+        try:
+            with context:
+                return call()
+        finally:
+            self._is_in_new_work = False

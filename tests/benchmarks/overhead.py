@@ -8,6 +8,7 @@ that lies outside forward, backward and the optimizer's arithmetic, and for us t
 """
 
 import argparse
+import copy
 import logging
 import os
 import random
@@ -15,8 +16,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import product
 from typing import NamedTuple
@@ -34,7 +37,7 @@ from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
 GPU = torch.cuda.is_available()
-FIRST_STEP, BLOCK = 55, 100  # the block is a whole number of log intervals, and lies between two observed steps
+WARM_UP, BLOCK, TURN = 100, 50, 10  # steps. A block is a whole number of log intervals
 
 
 def gpt2(width, layers, vocab):
@@ -95,10 +98,9 @@ class Stopwatch:
 ARITHMETIC, PROBES = Stopwatch(), Stopwatch()
 
 
-class Seconds(NamedTuple):
-    step: float
-    arithmetic: float
-    probes: float
+class Step(NamedTuple):
+    seconds: float
+    host_seconds: float  # less the arithmetic, but for our probes in it
 
 
 class TimedSGD(torch.optim.SGD):
@@ -108,12 +110,27 @@ class TimedSGD(torch.optim.SGD):
         return loss
 
 
+class Turns:
+    """Each monitor has a Trainer in a thread of its own. They take turns, so that all meet the same machine."""
+
+    def __init__(self):
+        self.gates = {monitor: threading.Semaphore(0) for monitor in MONITORS}
+
+    def pass_on(self, monitor):
+        order = list(self.gates)
+        self.gates[order[(order.index(monitor) + 1) % len(order)]].release()
+
+    def wait(self, monitor):
+        self.gates[monitor].acquire()
+
+
 class Trained(L.LightningModule):
     flops_per_batch = 1e9
 
-    def __init__(self, net):
+    def __init__(self, net, change_turns):
         super().__init__()
-        self.net, self.marks = net, []
+        self.net, self.change_turns = net, change_turns
+        self.steps, self.began = [], None
 
     def training_step(self, batch):
         loss = ARITHMETIC.counting(self.net)(**batch)[0]
@@ -124,13 +141,22 @@ class Trained(L.LightningModule):
         ARITHMETIC.counting(loss.backward)()
 
     def on_train_batch_start(self, batch, index):
-        if index in (FIRST_STEP, FIRST_STEP + BLOCK):
-            if GPU:
-                torch.cuda.synchronize()
-            self.marks.append(Seconds(time.perf_counter(), ARITHMETIC.seconds, PROBES.seconds))
+        ends_turn = index % TURN == 0
+        if GPU and ends_turn:
+            torch.cuda.synchronize()
+        if self.began:
+            self.steps.append(Step._make(now - then for now, then in zip(clocks(), self.began)))
+        if ends_turn:
+            self.change_turns()
+        self.began = clocks()
 
     def configure_optimizers(self):
         return TimedSGD(self.parameters(), lr=1e-6)
+
+
+def clocks():
+    now = time.perf_counter()
+    return Step(now, now - ARITHMETIC.seconds + PROBES.seconds)
 
 
 def peer():
@@ -159,20 +185,38 @@ def timing_probes():
     return nullcontext() if GPU else mock.patch.object(Probes, "_on_call", timed)
 
 
-def one_block(net, batches, monitor, log_every, ranks):
-    """Seconds a step."""
-    callback, module = MONITORS[monitor](), Trained(net)
-    with tempfile.TemporaryDirectory() as folder, timing_probes():
-        L.Trainer(
-            **{**QUIET, "accelerator": "auto" if GPU else "cpu"},
-            devices=ranks,
-            precision="bf16-mixed" if GPU else "32-true",
-            max_epochs=1,
-            log_every_n_steps=log_every,
-            logger=TensorBoardLogger(folder),
-            callbacks=[callback] if callback else [],
-        ).fit(module, Batches([batches[step % len(batches)] for step in range(FIRST_STEP + BLOCK + 1)]))
-    return Seconds._make((end - start) / BLOCK for start, end in zip(*module.marks))
+def train_by_turns(net, batches, compiled, log_every, options):
+    """For each monitor, the steps of each block."""
+    turns, steps = Turns(), WARM_UP + options.rounds * BLOCK
+
+    def train(monitor):
+        def change_turns():
+            turns.pass_on(monitor)
+            turns.wait(monitor)
+
+        turns.wait(monitor)
+        try:
+            own_net, callback = copy.deepcopy(net), MONITORS[monitor]()
+            # dynamic=True fails under DDP, in torch itself.
+            module = Trained(torch.compile(own_net) if compiled else own_net, change_turns)
+            with tempfile.TemporaryDirectory() as folder:
+                L.Trainer(
+                    **{**QUIET, "accelerator": "auto" if GPU else "cpu"},
+                    devices=options.worker,
+                    precision="bf16-mixed" if GPU else "32-true",
+                    max_epochs=1,
+                    log_every_n_steps=log_every,
+                    logger=TensorBoardLogger(folder),
+                    callbacks=[callback] if callback else [],
+                ).fit(module, Batches([batches[step % len(batches)] for step in range(steps + 1)]))
+        finally:
+            turns.pass_on(monitor)
+        return [module.steps[start : start + BLOCK] for start in range(WARM_UP, steps, BLOCK)]
+
+    with timing_probes(), ThreadPoolExecutor(len(MONITORS)) as pool:
+        blocks = pool.map(train, MONITORS)
+        turns.gates["none"].release()
+        return dict(zip(MONITORS, blocks))
 
 
 def spread(values, unit, digits=0):
@@ -180,16 +224,30 @@ def spread(values, unit, digits=0):
     return f"{middle * unit:.{digits}f} ({low * unit:.{digits}f} to {high * unit:.{digits}f})"
 
 
-def figures(rounds):
-    def host_seconds(block):
-        return block.step - block.arithmetic + block.probes
+def seconds(block):
+    return statistics.fmean(step.seconds for step in block)
 
-    yield f"{statistics.median(blocks['none'].step for blocks in rounds) * 1e3:.1f}"
+
+def host_seconds(block, log_every):
+    """From medians, since a step now and then loses its core. Log steps are too few to show in one, and count apart."""
+    kinds = {True: [], False: []}
+    for number, step in enumerate(block, 1):
+        kinds[number % log_every == 0].append(step.host_seconds)
+    return sum(statistics.median(steps) * len(steps) for steps in kinds.values() if steps) / len(block)
+
+
+def figures(blocks, log_every):
+    def against_none(monitor, compare):
+        return list(map(compare, blocks[monitor], blocks["none"]))
+
+    def added_host_seconds(block, plain):
+        return host_seconds(block, log_every) - host_seconds(plain, log_every)
+
+    yield f"{statistics.median(map(seconds, blocks['none'])) * 1e3:.1f}"
     for monitor in ("peer", "ours"):
-        yield spread([blocks[monitor].step / blocks["none"].step - 1 for blocks in rounds], 100, 1)
-    added = [[host_seconds(blocks[m]) - host_seconds(blocks["none"]) for blocks in rounds] for m in ("peer", "ours")]
-    yield from (spread(seconds, 1e6) for seconds in added)
-    yield f"{statistics.median(added[1]) / statistics.median(added[0]):.2f}"
+        yield spread(against_none(monitor, lambda block, plain: seconds(block) / seconds(plain) - 1), 100, 1)
+    theirs, ours = against_none("peer", added_host_seconds), against_none("ours", added_host_seconds)
+    yield from (spread(theirs, 1e6), spread(ours, 1e6), f"{statistics.median(ours) / statistics.median(theirs):.2f}")
 
 
 def measure(options):
@@ -201,13 +259,9 @@ def measure(options):
         if GPU:  # on the device already, so that copies do not drown the difference
             batches = [{key: value.cuda(rank) for key, value in batch.items()} for batch in batches]
         torch.compiler.reset()
-        net = torch.compile(net) if compiled else net  # dynamic=True fails under DDP, in torch itself
         for log_every in options.log_every:
-            rounds = []
-            for number in range(options.rounds):
-                order = random.Random(number).sample(list(MONITORS), len(MONITORS))
-                rounds.append({name: one_block(net, batches, name, log_every, options.worker) for name in order})
-            cells = [name, "compiled" if compiled else "eager", options.worker, log_every, *figures(rounds)]
+            blocks = train_by_turns(net, batches, compiled, log_every, options)
+            cells = [name, "compiled" if compiled else "eager", options.worker, log_every, *figures(blocks, log_every)]
             if rank == 0:
                 print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
@@ -215,7 +269,7 @@ def measure(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2] if torch.cuda.device_count() != 1 else [1])
     parser.add_argument("--log-every", type=int, nargs="+", default=[50, 1])

@@ -386,3 +386,78 @@ def test_evaluation_counts_what_the_model_received():
     trainer.test(Module(llama(), step), Batches([padded([8, 5], 32)] * STEPS))
     seen = [trainer.callback_metrics[f"test/seen/{name}"] for name in ("tokens", "padding_tokens", "loss_tokens")]
     assert seen == [13 * STEPS, 3 * STEPS, 11 * STEPS]
+
+
+def with_labels(labels):
+    return {**padded([8, 5]), "labels": labels}
+
+
+OTHER_STEPS = {
+    "classes as many as BERT's segments": (
+        lambda: T.BertForSequenceClassification(T.BertConfig(**M.SIZES)),
+        M.own_loss,
+        with_labels(torch.tensor([0, 1])),
+        (2, 13, 3, None, None),
+    ),
+    "a class for each token": (
+        lambda: T.BertForTokenClassification(T.BertConfig(**M.SIZES)),
+        M.own_loss,
+        with_labels(padded([8, 5])["labels"].clamp(max=1)),
+        (2, 13, 3, 13, None),
+    ),
+    "embedded in the step": (
+        llama,
+        lambda net, b: net(inputs_embeds=net.model.embed_tokens(b.pop("input_ids")), **b).loss,
+        padded([8, 5]),
+        (2, 13, 3, 11, None),
+    ),
+    "half of the rows at a time": (
+        llama,
+        lambda net, b: sum(lm_loss(net, {key: value[i : i + 2] for key, value in b.items()}) for i in (0, 2)),
+        padded([8, 5, 8, 2]),
+        (4, 23, 9, 19, None),
+    ),
+    "chunks of columns": (
+        Tiny,
+        lambda net, b: torch.cat(
+            [
+                cross_entropy(logits, targets, reduction="none")
+                for logits, targets in zip(net(b["input_ids"])[:, :-1].split(4, 1), b["labels"][:, 1:].split(4, 1))
+            ]
+        ).sum(),
+        without_mask(12, 5, 11),
+        (3, 28, 8, 25, None),
+    ),
+    "only the last position": (
+        Tiny,
+        lambda net, b: F.cross_entropy(net(b[0])[:, -1], b[1]),
+        (ints(4, 16), ints(4)),
+        (4, 64, 0, 4, None),
+    ),
+    "the categories of a table": (
+        lambda: nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7)),
+        lambda net, b: net(b[0]).mean(),
+        (ints(8, 6) % 7, floats(8, 6, 3)),
+        (8, None, None, None, None),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_STEPS)
+def test_other_steps(name):
+    build, step, batch, expected = OTHER_STEPS[name]
+    assert counts(build(), step, batch) == expected
+
+
+def test_preference_pairs_in_one_tensor():
+    def collate(pairs):
+        batch = padded([8, 5, 6, 7])
+        return {"input_ids": batch["input_ids"], "completion_mask": padded([8, 5, 6, 7], prompt=3)["labels"] > 0}
+
+    def step(net, batch):
+        scores = log_probs(net(batch["input_ids"]).logits[:, :-1], batch["input_ids"][:, 1:])
+        scores[~batch["completion_mask"][:, 1:]] = 0
+        return scores.sum()
+
+    totals = fit(Module(llama(), step), DataLoader(range(10), 2, collate_fn=collate)).summary.totals
+    assert (totals["samples"], totals["loss_tokens"]) == (10, 5 * 14)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from lightning_throughput.counting.grid import read_grid
 from lightning_throughput.counting.padding import PaddingFinder, Targets
+from lightning_throughput.counting.snapshot import Slot
 from lightning_throughput.counting.text import TextCopy
 from lightning_throughput.engine import metrics
 from lightning_throughput.engine.history import History
@@ -101,6 +102,12 @@ def test_4096_ranks_in_simulation():
     assert (rates["throughput/device/mfu"], rates["throughput/device/mfu_min"]) == pytest.approx((0.6, 0.6))
 
 
+def filled(array):
+    slot = Slot()
+    slot.array = array
+    return slot
+
+
 MASKS = {
     "plain": lambda real: real.astype(int),
     "inverted": lambda real: ~real,
@@ -113,7 +120,7 @@ MASKS = {
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=5), st.sampled_from(list(MASKS)))
 def test_every_kind_of_mask_gives_the_rows_lengths(lengths, kind):
     real = np.arange(12) < np.array(lengths)[:, None]
-    text = TextCopy(len(lengths), 12, mask=MASKS[kind](real), mask_kind=kind.replace("additive", "plain"))
+    text = TextCopy(len(lengths), 12, mask=filled(MASKS[kind](real)), mask_kind=kind.replace("additive", "plain"))
     assert read_grid(text, None, PaddingFinder(None)).lengths == lengths
 
 
@@ -122,7 +129,7 @@ def test_every_kind_of_mask_gives_the_rows_lengths(lengths, kind):
 def test_the_labels_show_the_padding_of_any_rows(rows, is_shifted):
     ids = np.array([row + [0] * (8 - len(row)) for row in rows])
     labels = ids[:, 1:] if is_shifted else ids
-    grid = read_grid(TextCopy(len(rows), 8, ids), Targets(labels, labels != 0), PaddingFinder(None))
+    grid = read_grid(TextCopy(len(rows), 8, filled(ids)), Targets(labels, labels != 0), PaddingFinder(None))
     assert grid.tokens == sum(map(len, rows))
 
 

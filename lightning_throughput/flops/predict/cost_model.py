@@ -15,7 +15,7 @@ from lightning_throughput.flops.predict.features import (
     step_features,
     widths,
 )
-from lightning_throughput.flops.predict.fit import Features, Observations
+from lightning_throughput.flops.predict.fit import Features
 from lightning_throughput.flops.predict.formula import SAME_ACTIVITY, Formula, Sample
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 
@@ -140,10 +140,10 @@ class CostModel:
 
     def _formula(self, view: View) -> Formula:
         if view not in self._formulas:
-            formula = Formula(self.samples, view)
+            formula = Formula(self.samples, self.samples, view)
             steady = [sample for sample in self.samples if not sample.is_first]
             if not formula.is_exact and any(sample.step.is_whole for sample in steady) and steady != self.samples:
-                formula = min(formula, Formula(steady, view), key=lambda formula: formula.error)
+                formula = min(formula, Formula(steady, self.samples, view), key=lambda formula: formula.error)
             self._formulas[view] = formula
         return self._formulas[view]
 
@@ -204,17 +204,17 @@ class CostModel:
         if not is_explained:
             return Prediction(None, False)
         is_settled = is_trusted and (is_usual or formula.uses_activity) and not self._relies_on_a_part(view, features)
-        return Prediction(formula(step, features), is_settled and not self._is_too_long(features, formula.points))
+        return Prediction(formula(step, features), is_settled and not self._is_too_long(features))
 
     def _needs(self, batch: BatchShapes) -> bool:
         """Whether a step should be observed, going by its batch alone."""
         if self.rows is None or self._looks_owed:
             return True
         features = batch_features(batch, self.view)
-        points = [batch_features(sample.step.batch, self.view) for sample in self.samples if sample.step.is_whole]
-        if features in points:
+        formula = self._formula(self.view)
+        if features in formula.batch_points:
             return False
-        if not Observations(points).keeps_ratios(features) or self._is_too_long(features, points):
+        if not formula.batch_observations.keeps_ratios(features) or self._is_too_long(features):
             return True
         return not self._is_trusted()
 
@@ -224,15 +224,12 @@ class CostModel:
             return False
         return any(isinstance(name, Feature) and all(name not in seen for seen in whole) for name in features)
 
-    def _is_too_long(self, features: Features, points: list[Features]) -> bool:
+    def _is_too_long(self, features: Features) -> bool:
         has_attention = self.rows is not None and self.rows.has_attention
         if not has_attention and self._formula(self.view).is_exact:
             return False
         margin = _EARLY_MARGIN if has_attention and len(self.samples) < _SAMPLES_TO_TRUST_STRIDES else _LATE_MARGIN
-        longest: dict[object, float] = {}
-        for point in points:
-            for source, width in widths(point):
-                longest[source] = max(longest.get(source, 0), width)
+        longest = self._formula(self.view).longest_rows
         return any(width > margin * longest.get(source, 0) for source, width in widths(features))
 
 

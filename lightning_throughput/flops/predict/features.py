@@ -11,6 +11,8 @@ from lightning_throughput.flops.predict.fit import Features
 from lightning_throughput.probes.probes import Call
 from lightning_throughput.probes.selection import ProbeNames
 
+_MAX_INPUTS = 4  # of one call
+
 BatchShapes = tuple[tuple[Path, tuple[int, ...]], ...]
 
 
@@ -94,7 +96,7 @@ def _shapes_by_input(calls: Iterable[Call], view: View) -> dict[Input, list[tupl
     found: dict[Input, list[tuple[int, ...]]] = {}
     for call in calls:
         for name in view.probes.get(call.layer, ()):
-            for position, shape in enumerate(call.shapes or ((),)):
+            for position, shape in enumerate(call.shapes[:_MAX_INPUTS] or ((),)):
                 found.setdefault(Input(name, position, call.has_grad), []).append(shape)
     return found
 

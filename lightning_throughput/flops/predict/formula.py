@@ -15,8 +15,10 @@ from lightning_throughput.flops.predict.features import (
     Measure,
     StepShape,
     View,
+    batch_features,
     dimensions,
     step_features,
+    widths,
 )
 from lightning_throughput.flops.predict.fit import Features, LinearFit, Observations
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
@@ -55,8 +57,16 @@ class _Cross(NamedTuple):
 
 
 class Formula:
-    def __init__(self, samples: list[Sample], view: View) -> None:
+    """Fitted to `samples`. The first step of a run may be left out of those, and be only among `all_samples`."""
+
+    def __init__(self, samples: list[Sample], all_samples: list[Sample], view: View) -> None:
         self._view = view
+        self.batch_points = [batch_features(s.step.batch, view) for s in all_samples if s.step.is_whole]
+        self.batch_observations = Observations(self.batch_points)
+        self.longest_rows: dict[Input, float] = {}
+        for sample in all_samples:
+            for source, width in widths(sample.features(view)):
+                self.longest_rows[source] = max(self.longest_rows.get(source, 0), width)
         self.activities = sorted({s.step.activity for s in samples if s.step.activity is not None})
         self._convolutions = None
         if any(sample.convolutions for sample in samples):

@@ -14,7 +14,7 @@ from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.witness import ObservedAttention
 from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserver
 from lightning_throughput.flops.predict.cost_model import CostModel
-from lightning_throughput.flops.predict.features import StepShape, View
+from lightning_throughput.flops.predict.features import BatchShapes, StepShape, View
 from lightning_throughput.flops.predict.formula import Sample
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 from lightning_throughput.flops.predict.schedule import Schedule
@@ -47,6 +47,7 @@ class _Running:
 
     model: CostModel
     parts: Sequence[Batch]
+    shapes: BatchShapes
     may_observe: bool
     first_node: int
     is_survey: bool = False
@@ -103,10 +104,12 @@ class Predictor:
             self._attach_selected()
             self._is_attached = True
         model = self._cost_model()
-        running = self._running = _Running(model, parts, may_observe, self._nodes_created())
+        running = self._running = _Running(
+            model, parts, self.batch_use.shapes(parts), may_observe, self._nodes_created()
+        )
         self.observer = None
         if may_observe and not self._is_blind:
-            is_needed = model.needs(self.batch_use.shapes(parts))
+            is_needed = model.needs(running.shapes)
             is_needed = is_needed or (model.wants_documents and has_documents(parts, may_wait=False))
             if self.schedule.is_due(is_needed):
                 self.schedule.begin_observation()
@@ -128,10 +131,9 @@ class Predictor:
             self._watching.undo()
         self.probes.stop()
 
-    def observed_attention(self) -> ObservedAttention | None:
+    def observed_attention(self) -> ObservedAttention:
         """After `stop`, if the micro-batch was observed."""
-        if self.observer is None:
-            return None
+        assert self.observer
         calls = [work.attention for work in self.observer.works if work.attention]
         written_out = [work.extents for work in self.observer.works if len(work.extents) == 4 and not work.convolution]
         return ObservedAttention(
@@ -148,9 +150,10 @@ class Predictor:
         activity = None if compiled else (self._nodes_created() - running.first_node) * (1 + running.backwards)
         if observer:
             self.batch_use.learn(running.parts, observer.read)
+            running.shapes = self.batch_use.shapes(running.parts)
         if running.is_survey or running.new_work:
             self._survey(calls, running, was_observed=observer is not None, tapped=tapped)
-        step = StepShape(calls, self.batch_use.shapes(running.parts), activity)
+        step = StepShape(calls, running.shapes, activity)
         estimate = Estimate(running.model, self._view, step, was_observed=bool(observer or running.new_work))
         if observer:
             estimate.rows = self._learn(running.model, observer, step, grids, compiled)
@@ -171,10 +174,11 @@ class Predictor:
         """None if nothing explains the micro-batch yet. It then joins the total once something does."""
         if self._is_blind:
             return None
-        if estimate.has_new_documents(grids):
+        cost = self.total.add(estimate, grids)
+        if cost is None and estimate.has_new_documents(grids):
             self._expects_documents = True
             self.schedule.want_soon()
-        return self.total.add(estimate, grids)
+        return cost
 
     def total_flops(self) -> float:
         return math.nan if self._is_blind else self.total.value()

@@ -27,7 +27,10 @@ class Estimate:
 
     def has_new_documents(self, grids: list[Grid]) -> bool:
         """Rows with several documents, before any observed step has shown whether attention keeps to them."""
-        return self.rows is None and self.model.wants_documents and any(grid.is_packed for grid in grids)
+        for grid in grids:
+            if grid.starts is not None and self.rows is None and self.model.wants_documents and grid.is_packed:
+                return True
+        return False
 
     def price(self, grids: list[Grid]) -> Cost | None:
         cost = self.cost or self.model.predict(self.view, self.step).cost

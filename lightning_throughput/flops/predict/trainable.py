@@ -1,10 +1,12 @@
 """Notices freezing and unfreezing, which change a step's FLOPs and none of its shapes."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 import torch
 
 _CHECKED_EACH_STEP = 16
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class TrainableWeights:
@@ -19,7 +21,7 @@ class TrainableWeights:
 
     def fingerprint(self) -> int:
         self._turn = turn = (self._turn + 1) % len(self._groups)
-        if [weight.requires_grad for weight in self._groups[turn]] != self._flags[turn]:
+        if list(map(_REQUIRES_GRAD, self._groups[turn])) != self._flags[turn]:
             self._read_all()
         return self._fingerprint
 

@@ -10,6 +10,7 @@ import torch
 
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.integrations.lightning.loop import Loop
+from lightning_throughput.integrations.lightning.tensorboard import write_one_event
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.summary import RunSummary
@@ -58,8 +59,9 @@ class Outputs:
         for position, row in waiting.items():
             logger = self._loggers[position]
             try:
-                logger.log_metrics(row.metrics, row.step)
-                logger.save()
+                if not write_one_event(logger, row.metrics, row.step):
+                    logger.log_metrics(row.metrics, row.step)
+                    logger.save()
             except Exception as error:
                 _drop_unsaved_row(logger, row)
                 self._failed(logger, error)
@@ -86,7 +88,8 @@ class Outputs:
             return log_metrics(*args, **kwargs)
         del self.waiting[position]
         try:
-            return log_metrics(*args, **{**kwargs, "metrics": {**row.metrics, **theirs}})
+            if not write_one_event(self._loggers[position], row.metrics, row.step, leave_out=theirs):
+                return log_metrics(*args, **{**kwargs, "metrics": {**row.metrics, **theirs}})
         except Exception as error:  # perhaps one of our keys is to blame
             self._failed(self._loggers[position], error)
         return log_metrics(*args, **kwargs)

@@ -1,0 +1,208 @@
+"""Works out how one micro-batch is to be counted, from its batch, the ids that the model received and its loss."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_throughput.counting import loss
+from lightning_throughput.counting.fields import Batch, Signature, fields_of
+from lightning_throughput.counting.hints import Hints
+from lightning_throughput.counting.layout import Layout, Layouts
+from lightning_throughput.counting.model_calls import IdsCall
+from lightning_throughput.counting.names import Text, texts_around
+from lightning_throughput.counting.reading import TOKEN_UNITS, LossRule, Reading
+from lightning_throughput.counting.sequences import SequenceEvidence
+from lightning_throughput.counting.snapshot import Wanted
+from lightning_throughput.counting.text import LabelsCopy, Source, TextCopy, copy_labels, copy_text
+from lightning_throughput.counting.token_plan import Role, TokenPlan
+from lightning_throughput.counting.witness import is_one_of
+from lightning_throughput.units import add_counts
+
+_TOKENS_REMEDY = ", or pad_token_id="
+
+
+class Reader:
+    """Its public attributes are what observed steps have taught it."""
+
+    def __init__(self, hints: Hints) -> None:
+        self.layouts = Layouts(hints)
+        self.plan = TokenPlan()
+        self.sequences = SequenceEvidence()
+        self.always_keeps_ids = False  # attention keeps to documents, which a separator token may mark
+        self.has_seen_media = False
+        self._hints = hints
+        self._wanted = Wanted()
+        self._texts_in_call = lru_cache(maxsize=512)(self._find_texts_in_call)
+
+    def read(
+        self, parts: Sequence[Batch], calls: list[IdsCall], sums: list[loss.Sum], loss_rule: LossRule | None
+    ) -> tuple[Reading, Wanted]:
+        """With no `loss_rule`, it takes what every rule needs, so that they can be compared."""
+        reading, takes_all = Reading(), loss_rule is None
+        self._wanted = wanted = Wanted()
+        layouts = [self.layouts.of(part.signature) for part in parts]
+        batch_texts = []
+        for part, layout in zip(parts, layouts):
+            self._read_shapes(reading, part, layout)
+            batch_texts += self.batch_texts(part, layout)
+        needs_ids = takes_all or self.always_keeps_ids
+        call_texts: list[Source] = []
+        if counted := self.plan.calls_to_count(calls):
+            call_texts = self._read_calls(reading, counted, batch_texts, needs_ids)
+        else:
+            self._read_by_names(reading, parts, layouts, needs_ids)
+        if not any(not text.is_target for text in reading.texts):
+            for part, layout in zip(parts, layouts):
+                reading.sequences += self.sequences.read(wanted, layout.padded_sequence, part.values)
+        if reading.texts:
+            reading.use_loss_rule(loss_rule or LossRule.BATCH_LABELS)
+            reading.sums = [loss.copy_sum(wanted, one) for one in sums if self._scores_tokens(one, sums, reading.texts)]
+            if takes_all or reading.loss_rule is LossRule.CALL_LABELS:
+                reading.call_labels = _labels_of(wanted, call_texts)
+            if reading.loss_rule is LossRule.GRAPH and not reading.sums and not counted:
+                reading.loss_rule = LossRule.BATCH_LABELS  # the step never ran the model
+            shows_padding = any(one.is_in_chunks for one in reading.sums) and reading.texts[0].mask is None
+            if takes_all or shows_padding or reading.loss_rule is LossRule.BATCH_LABELS:
+                reading.batch_labels = _labels_of(wanted, batch_texts)
+        self._wanted = Wanted()  # which lets go of the tensors
+        return reading, wanted
+
+    def _read_shapes(self, reading: Reading, part: Batch, layout: Layout) -> None:
+        add_counts(reading.counts, layout.counts)
+        for name, count in layout.counts.items():
+            if math.isnan(count):
+                reading.doubts[name] = layout.doubt()
+        if layout.example_index:
+            reading.example_indices.append(self._wanted.slot_for(part.values[layout.example_index.position].max()))
+        self.has_seen_media = self.has_seen_media or layout.has_media
+
+    def batch_texts(self, part: Batch, layout: Layout) -> list[Source]:
+        return [
+            Source(text, part.values, layout.is_time_first)
+            for text in layout.texts
+            if text.is_named or self.plan.roles or not self.plan.embeds_other_things
+        ]
+
+    def _read_by_names(self, reading: Reading, parts: Sequence[Batch], layouts: list[Layout], needs_ids: bool) -> None:
+        for part, layout in zip(parts, layouts):
+            if layout.may_hold_tokens and not self.plan.embeds_other_things and not self.plan.roles:
+                reading.counts.update(dict.fromkeys(TOKEN_UNITS, math.nan))
+                reading.doubts["tokens"] = layout.doubt(_TOKENS_REMEDY)
+            reading.samples_as_rows[len(reading.texts)] = layout.counts["samples"]
+            for source in self.batch_texts(part, layout):
+                text = source.text
+                if text.is_target:
+                    reading.texts.append(TextCopy(source.rows, source.width, is_target=True))
+                    continue
+                ids = source.grid_of(text.ids) if text.ids else None
+                reading.texts.append(copy_text(self._wanted, source.rows, source.width, ids, [source], needs_ids))
+                reading.is_time_first = source.is_time_first
+                if text.mask_kind == "unsure":
+                    reading.unsure_mask_doubt = layout.doubt()
+
+    def _read_calls(
+        self, reading: Reading, counted: list[tuple[IdsCall, Role]], batch_texts: list[Source], needs_ids: bool
+    ) -> list[Source]:
+        """Returns the texts that were found among the calls' arguments."""
+        plan = self.plan
+        if len(counted) > 1:
+            counted = _without_repeats(reading, counted, batch_texts)
+        reading.is_time_first = plan.is_time_first
+        reading.samples_as_rows[0] = reading.counts.get("samples", 0)
+        unused = [source for source in batch_texts if not source.text.is_target]
+        call_texts = []
+        for call, role in counted:
+            ids = call.ids.T if plan.is_time_first and call.ids.ndim == 2 else call.ids
+            if ids.ndim != 2:
+                ids = ids.reshape(-1, ids.shape[-1])
+            rows, width = ids.shape
+            if role is Role.TARGET:
+                reading.texts.append(TextCopy(rows, width, is_target=True))
+                continue
+            found = self._sources_in_call(call)
+            call_texts += found
+            sources = found[:1]
+            if in_batch := _source_of(ids, unused, may_be_wider=plan.keeps_end is not None):
+                unused = [source for source in unused if source is not in_batch]
+                sources.append(in_batch)
+            text = copy_text(
+                self._wanted, rows, width, ids, sources, needs_ids or reading.may_repeat, bool(plan.keeps_end)
+            )
+            reading.texts.append(text._replace(mask_kind="either") if text.mask_kind == "unsure" else text)
+        return call_texts
+
+    def _sources_in_call(self, call: IdsCall) -> list[Source]:
+        for caller in call.callers:
+            if caller.layer.index in self.plan.callers:
+                values = list(caller.arguments.values())
+                signature = tuple([((name,), value.shape, value.dtype) for name, value in caller.arguments.items()])
+                position = _position_of(call.ids, values)
+                if position is not None:
+                    texts = self._texts_in_call(signature, position)
+                    return [Source(text, values, self.plan.is_time_first) for text in texts]
+        return []
+
+    def _find_texts_in_call(self, signature: Signature, position: int) -> list[Text]:
+        fields = fields_of(signature)
+        return texts_around(fields[position], fields, self._hints)
+
+    def _scores_tokens(self, one: loss.Sum, sums: list[loss.Sum], texts: list[TextCopy]) -> bool:
+        """As against classes for each sample."""
+        if is_one_of(one.classes, self.plan.vocabularies):
+            return True
+        total = sum(other.positions for other in sums if other.classes == one.classes)
+        sizes = {text.rows * (text.width - cut) for text in texts for cut in (0, 1) if text.width - cut > 1}
+        return bool(one.targets) and (one.positions in sizes or total in sizes)
+
+
+def _position_of(ids: torch.Tensor, values: list[torch.Tensor]) -> int | None:
+    same_size = None
+    for position, value in enumerate(values):
+        if value is ids:
+            return position
+        if same_size is None and value.dtype is ids.dtype and value.shape == ids.shape:
+            same_size = position
+    return same_size
+
+
+def _memory(array: Any) -> int:
+    return array.untyped_storage().data_ptr() if type(array) is torch.Tensor else id(array)
+
+
+def _ids_of(source: Source) -> torch.Tensor | np.ndarray | None:
+    return source.values[source.text.ids.position] if source.text.ids else None
+
+
+def _source_of(ids: torch.Tensor, sources: list[Source], may_be_wider: bool) -> Source | None:
+    """The text of the batch that these ids were taken from."""
+    rows, width = ids.shape
+    fitting = [s for s in sources if s.rows == rows and (s.width == width or (may_be_wider and s.width > width))]
+    if len(fitting) > 1:
+        fitting = [source for source in fitting if _memory(_ids_of(source)) == _memory(ids)] or fitting
+    return fitting[0] if fitting else None
+
+
+def _without_repeats(
+    reading: Reading, counted: list[tuple[IdsCall, Role]], batch_texts: list[Source]
+) -> list[tuple[IdsCall, Role]]:
+    """Several passes over the same ids count once."""
+    distinct = {(call.ids.data_ptr(), call.ids.shape, call.ids.stride(), role): (call, role) for call, role in counted}
+    unique = list(distinct.values())
+    if len(counted) % len(unique) == 0:
+        reading.passes = len(counted) // len(unique)
+    batch_memory = {_memory(_ids_of(source)) for source in batch_texts}
+    made_in_step = [call for call, role in unique if role is Role.TOKENS and _memory(call.ids) not in batch_memory]
+    if made_in_step and not made_in_step[0].has_grad:
+        # Without gradients, all but the first of these are most likely the steps of generation.
+        from_batch = [(call, role) for call, role in unique if _memory(call.ids) in batch_memory]
+        return (from_batch or unique[:1]) + [(call, role) for call, role in unique[1:] if role is Role.TARGET][:1]
+    reading.may_repeat = len(made_in_step) == len(unique) > 1
+    return unique
+
+
+def _labels_of(wanted: Wanted, sources: list[Source]) -> list[LabelsCopy]:
+    return [labels for source in sources if (labels := copy_labels(wanted, source))]
