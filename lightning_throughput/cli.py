@@ -1,12 +1,19 @@
 """The `lightning-throughput` command."""
 
 import argparse
+import io
+import json
+import math
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from lightning_throughput.report.summary import FILE_NAME, RunSummary, SummaryError
-from lightning_throughput.report.text import compare, render_with_notes
+from lightning_throughput.report.text import compare, render_with_notes, units_with_rates
+from lightning_throughput.report.wording import spoken
+from lightning_throughput.units import rate_key
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -28,9 +35,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     report.add_argument("runs", nargs="+", metavar="RUN", help=f"a log folder, or its {FILE_NAME}")
     report.add_argument("--plot", metavar="FILE", help="also draw them, as .png, .svg or .pdf")
 
+    report.add_argument("--json", action="store_true", help="print the summaries as JSON, for scripts")
+    report.add_argument(
+        "--fail-below", type=_ratio, metavar="RATIO",
+        help="exit with status 1 if the last run is slower than this share of the first, such as 0.95",
+    )  # fmt: skip
+
     options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a run's name may be more than the console can show
     if options.command == "report":
-        _report(options.runs, options.plot)
+        if options.fail_below and len(options.runs) < 2:
+            report.error("--fail-below compares the last run with the first, so it needs two runs or more")
+        _report(options.runs, options.plot, options.json, options.fail_below)
     else:
         from lightning_throughput.demo import run_demo
 
@@ -43,12 +60,23 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _report(locations: list[str], picture: str | None) -> None:
+def _ratio(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number, such as 0.95, not {text!r}")
+
+
+def _report(locations: list[str], picture: str | None, as_json: bool, fail_below: float | None) -> None:
     try:
         runs = dict(zip(_short_names(locations), map(RunSummary.load, locations)))
     except SummaryError as error:
         sys.exit(f"lightning-throughput: {error}")
-    print(compare(runs) if len(runs) > 1 else render_with_notes(*runs.values()))
+    summaries = list(runs.values())
+    if as_json:
+        print(json.dumps([_as_json(name, summary, summaries[0]) for name, summary in runs.items()], indent=1))
+    else:
+        print(compare(runs) if len(runs) > 1 else render_with_notes(*summaries))
     if picture:
         try:
             from lightning_throughput.report.plot import plot
@@ -58,6 +86,37 @@ def _report(locations: list[str], picture: str | None) -> None:
             sys.exit('lightning-throughput: --plot needs matplotlib: pip install matplotlib, or the "plot" extra')
         except (OSError, ValueError) as error:
             sys.exit(f"lightning-throughput: {picture} cannot be written: {error}")
+    if fail_below:
+        _check_speed(summaries[-1], summaries[0], fail_below)
+
+
+def _as_json(name: str, summary: RunSummary, first: RunSummary) -> dict[str, Any]:
+    speed = relative_speed(summary, first)
+    return {"name": name, "relative_speed": speed.ratio if speed else None, **summary.to_dict()}
+
+
+def _check_speed(last: RunSummary, first: RunSummary, least_ratio: float) -> None:
+    speed = relative_speed(last, first)
+    if speed is None:
+        sys.exit("lightning-throughput: the first and the last run have no rate in common, so --fail-below cannot pass")
+    if speed.ratio < least_ratio:
+        sys.exit(
+            f"lightning-throughput: the last run has {speed.ratio:.3f} of the first one's {spoken(speed.unit)}/s, "
+            f"which is below {least_ratio:g}"
+        )
+
+
+class Speed(NamedTuple):
+    unit: str
+    ratio: float
+
+
+def relative_speed(summary: RunSummary, first: RunSummary) -> Speed | None:
+    """In the first run's headline unit, or the next that both have."""
+    for unit in units_with_rates(first):
+        if rate_key(unit) in summary.rates and first.rates[rate_key(unit)] > 0:
+            return Speed(unit, summary.rates[rate_key(unit)] / first.rates[rate_key(unit)])
+    return None
 
 
 def _short_names(locations: list[str]) -> list[str]:

@@ -1,7 +1,10 @@
 """The summary of a run, and its file."""
 
 import json
+import math
+import uuid
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from lightning_throughput.report.data import Finding, Setup, SummaryData
@@ -44,26 +47,28 @@ class RunSummary(SummaryData):
         return json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n"
 
     def save(self, folder: str) -> None:
-        filesystem, path = _locate(folder)
+        filesystem, path = locate(folder)
         filesystem.makedirs(path, exist_ok=True)
-        filesystem.write_text(f"{path}/{FILE_NAME}", self.to_json(), encoding="utf-8")
+        unfinished = f"{path}/.{uuid.uuid4().hex}.tmp"  # so that no reader, and no kill, meets half a file
+        filesystem.write_text(unfinished, self.to_json(), encoding="utf-8")
+        filesystem.mv(unfinished, f"{path}/{FILE_NAME}")
 
     @classmethod
     def load(cls, location: str) -> "RunSummary":
         """From the file, its folder, or a folder above that holds just one. Any fsspec URL will do."""
         try:
-            filesystem, path = _locate(location)
+            filesystem, path = locate(location)
             content = filesystem.read_bytes(_find(filesystem, path, location))
         except (OSError, ImportError) as error:
             raise SummaryError(f"{location} cannot be read: {error}") from error
         try:
-            stored = json.loads(content)
+            stored = json.loads(content, parse_constant=lambda _: None, parse_float=_finite_or_none)
             version = stored["version"]
             if version <= FORMAT_VERSION:
-                summary = cls.from_dict(stored)
+                summary = cls.from_dict(_without_gaps(stored))
                 str(summary)  # which meets every value, and fails on one of the wrong kind
                 return summary
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise SummaryError(f"the summary in {location} is damaged: {cause}") from error
         raise SummaryError(
@@ -72,9 +77,27 @@ class RunSummary(SummaryData):
         )
 
 
-def _locate(location: str) -> tuple[Any, str]:
+def _finite_or_none(text: str) -> float | None:
+    return float(text) if math.isfinite(float(text)) else None
+
+
+def _without_gaps(stored: Any) -> Any:
+    """A figure that is null or not finite is one that is absent."""
+    for figures in (stored["rates"], stored["breakdown"], *stored.get("curve", ()), *stored.get("benchmark", ())):
+        for key in [key for key, value in figures.items() if value is None]:
+            del figures[key]
+        for key, value in figures.items():
+            if not isinstance(value, (int, float)):
+                raise TypeError(f"{key} is {value!r}, where a number is needed")
+    return stored
+
+
+def locate(location: str) -> tuple[Any, str]:
+    """A file system, and the path in it."""
     import fsspec
 
+    if "://" not in str(location):  # fsspec would take a folder named a::b for a chain of two URLs
+        return fsspec.filesystem("file"), Path(location).expanduser().absolute().as_posix()
     try:
         return fsspec.url_to_fs(str(location))
     except ValueError as error:
@@ -90,7 +113,7 @@ def _find(filesystem: Any, path: str, location: str) -> str:
         return f"{path}/{FILE_NAME}"
     found = [file for file in filesystem.find(path, maxdepth=4) if file.endswith(f"/{FILE_NAME}")]
     if not found:
-        raise SummaryError(f"{location} has no {FILE_NAME}. It is written when a fit with ThroughputMFUCallback ends")
+        raise SummaryError(f"{location} has no {FILE_NAME}. A run writes it at its first log step with rates")
     if len({filesystem.read_bytes(file) for file in found}) > 1:  # each logger of one run has the same copy
         runs = ", ".join(file.removesuffix(f"/{FILE_NAME}") for file in found)
         raise SummaryError(f"{location} holds several runs. Name one or more of them: {runs}")
