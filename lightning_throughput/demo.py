@@ -12,6 +12,7 @@ from typing import Any
 import lightning.pytorch as L
 import torch
 import transformers
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -38,6 +39,15 @@ class LanguageModel(L.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=self.learning_rate, fused=True)
+
+
+class NarrowBar(TQDMProgressBar):
+    """Without the epoch, the version and the steps a second, the figures fit in 80 columns."""
+
+    BAR_FORMAT = "{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+
+    def get_metrics(self, trainer: L.Trainer, pl_module: L.LightningModule) -> dict[str, Any]:
+        return {key: value for key, value in super().get_metrics(trainer, pl_module).items() if key != "v_num"}
 
 
 def docstring_examples(encode: Callable[[str], list[int]], seq_len: int) -> list[Example]:
@@ -147,7 +157,10 @@ def run_demo(
         logger=loggers,
         enable_checkpointing=False,
         enable_model_summary=False,
-        callbacks=[ThroughputMFUCallback(peak_flops=None if gpus else "measure", benchmark_steps=benchmark)],
+        callbacks=[
+            ThroughputMFUCallback(peak_flops=None if gpus else "measure", benchmark_steps=benchmark),
+            NarrowBar(),
+        ],
     )
     if trainer.is_global_zero and not gpus:
         print('A CPU has no rated peak, so the demo passes peak_flops="measure".')
