@@ -1,5 +1,6 @@
 """Questions about the autograd graph, and about the backward pass that is running."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -59,8 +60,29 @@ def differentiable_inputs(node: Any) -> list[tuple[int, Any]]:
 
 def is_rerunning_forward(node: Any) -> bool:
     """Whether this point of a backward pass belongs to activation checkpointing's second forward."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
-    if "Checkpoint" in node.name() or (hooks and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")):
+    if "Checkpoint" in node.name() or _is_under_recomputation_hook():
         return True
     # create_graph=True also turns gradients on in backward, but it keeps the graph.
     return torch.is_grad_enabled() and not _C._autograd._get_current_graph_task_keep_graph()
+
+
+def _is_under_recomputation_hook() -> bool:
+    if hasattr(_C._autograd, "_top_saved_tensors_default_hooks"):
+        hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+        return bool(hooks) and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
+    frame: Any = sys._getframe()  # before torch 2.8, only the stack tells
+    while frame is not None:
+        if frame.f_code.co_name == "recompute_fn" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that a node belongs to, torch's own included."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_torchs_own(function: type) -> bool:
+    """Such as checkpointing and compiled graphs. One that torch generates for a custom operator is the operator's."""
+    return function.__module__.startswith("torch.") and not function.__name__.startswith("GeneratedBackwardFor_")

@@ -1,7 +1,7 @@
 """What we need to know of `torch.compile`."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -14,17 +14,20 @@ def on_compile(callback: Callable[[Any], None], patches: Patches) -> None:
     """Call back whenever torch compiles, autotunes or records a CUDA graph."""
     from torch._dynamo.callback import callback_handler
 
+    def started(details: Any = None) -> None:  # before torch 2.8 there are no details
+        callback(details)
+
     def unregister() -> None:
         with suppress(ValueError):  # torch.compiler.reset() has dropped it
-            callback_handler.remove_start_callback(callback)
+            callback_handler.remove_start_callback(started)
 
-    _keep_dynamo_out()
-    callback_handler.register_start_callback(callback)
+    keep_dynamo_out()
+    callback_handler.register_start_callback(started)
     patches.on_undo(unregister)
 
 
 @cache
-def _keep_dynamo_out() -> None:
+def keep_dynamo_out() -> None:
     """A compiled `training_step` that optimises by hand calls our code, which must not become graphs."""
     from torch._dynamo import trace_rules
 
@@ -35,7 +38,7 @@ def is_in_use() -> bool:
     """Whether anything in this process has been passed to `torch.compile`."""
     from torch._dynamo.eval_frame import cached_backends
 
-    return bool(cached_backends)
+    return any(backend is not None for backend in cached_backends.values())  # `disable` leaves a None
 
 
 def is_tracing() -> bool:
@@ -44,7 +47,25 @@ def is_tracing() -> bool:
     return fake_mode is not None or torch._guards.CompileContext.try_get() is not None
 
 
-def traced_triton_kernel(index: int) -> Any:
-    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+def tolerates_dispatch_modes() -> bool:
+    """Under a mode, torch 2.9 compiles a model again, and older releases run it uncompiled or raise."""
+    release = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    return release >= (2, 10)
 
-    return kernel_side_table.get_kernel(index)
+
+@contextmanager
+def dynamo_paused() -> Iterator[None]:
+    """After a graph break Dynamo is offered every Python frame, those of the libraries that we call included."""
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    before = set_eval_frame(None)
+    try:
+        yield
+    finally:
+        set_eval_frame(before)
+
+
+@cache
+def dtypes_by_abbreviation() -> dict[str, torch.dtype]:
+    """As the source of a graph spells them, such as 'bf16'."""
+    graph: Any = torch.fx.graph
+    return {abbreviation: dtype for dtype, abbreviation in graph.dtype_abbrs.items()}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from lightning_throughput.flops.trace.observer import Observer
 from tests.flops.test_prices import PAIR, K, Q
@@ -72,8 +73,8 @@ def test_torchs_variable_length_attention():
 
 
 def test_flex_attention_backward():
-    q, blocks = empty(1, 2, 16, 8), torch.ones(1, 1, 1)
-    block_mask = (16, 16, blocks, 128, 128, lambda b, h, q, k, window: (q >= k) & (q - k < window))
+    q, blocks = empty(1, 2, 16, 8), create_block_mask(lambda b, h, q, k: q >= k, None, None, 16, 16, device="cpu")
+    block_mask = (*blocks.as_tuple()[:-1], lambda b, h, q, k, window: (q >= k) & (q - k < window))
     observer = Observer()
     args = (q, q, q, q, None, q, None, None, None, block_mask, 1.0, {}, (), (torch.tensor(4),))
     observer.operator(torch.ops.higher_order.flex_attention_backward, args, {}, None)

@@ -5,52 +5,28 @@ whether or not a CUDA graph replays them. Nothing heavy is run: only masks are w
 """
 
 import ast
-import math
 import re
 from collections.abc import Iterator
-from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
 
-from lightning_throughput._torch import compiler, operators
-from lightning_throughput.flops.trace import prices
+from lightning_throughput._torch import compiler, operators, triton
+from lightning_throughput.flops.trace import prices, unknown
 from lightning_throughput.flops.trace.attention import AttentionPricer
-from lightning_throughput.flops.trace.lineage import COPIES, is_weight_matrix, multiplies_matrices
+from lightning_throughput.flops.trace.graph_source import NAMES, Graph, Node, evaluate, parsed, sizes_in
+from lightning_throughput.flops.trace.lineage import COPIES
+from lightning_throughput.flops.trace.weights import is_weight_matrix
 from lightning_throughput.flops.trace.work import HiddenWorkError, Work
 
-_DTYPES = {
-    **{"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16},
-    **{"i64": torch.int64, "i32": torch.int32, "i8": torch.int8, "u8": torch.uint8, "b8": torch.bool},
-}
-_NAMES = {  # what the source and its shapes may refer to
-    **{"torch": torch, "math": math, "device": torch.device, "inf": math.inf, "nan": math.nan},
-    **{"Max": max, "Min": min, "FloorDiv": lambda a, b: a // b, "CeilDiv": lambda a, b: -(-a // b)},
-    **{"Mod": lambda a, b: a % b, "PythonMod": lambda a, b: a % b, "IntTrueDiv": lambda a, b: a / b},
-    **{"TruncToInt": int, "FloorToInt": math.floor, "CeilToInt": math.ceil, "ToFloat": float},
-}
 _RANDOM = re.compile("rand|seed|rng|bernoulli|dropout|multinomial|normal|uniform|exponential")
 
 
-class _Node(NamedTuple):
-    expression: ast.expr
-    annotation: str
-    sources: tuple[str, ...]
-    op: Any  # None where the statement calls no operator
-
-
-class _Graph(NamedTuple):
-    inputs: dict[str, str]  # name -> annotation
-    nodes: dict[str, _Node]
-    results: ast.expr
-    subgraphs: dict[str, "_Graph"]
-
-
 def graph_works(source: str, inputs: list[Any], attention: AttentionPricer) -> Iterator[tuple[Work, bool]]:
-    """Each piece of work, and whether it is recomputation."""
+    """Each piece of work, and whether it is in a backward graph but depends on no gradient."""
     try:
-        graph = _parsed(source)
+        graph = parsed(source)
         weights = {name for name, value in zip(graph.inputs, inputs, strict=True) if is_weight_matrix(value)}
         yield from _Run(graph, dict(zip(graph.inputs, inputs)), {}).works(attention, weights)
     except HiddenWorkError:
@@ -59,41 +35,51 @@ def graph_works(source: str, inputs: list[Any], attention: AttentionPricer) -> I
         raise HiddenWorkError(f"a compiled graph that could not be read ({error!r})") from error
 
 
-@lru_cache(maxsize=32)
-def _parsed(source: str) -> _Graph:
-    return _graph(ast.parse(source.replace("class <lambda>(", "class Graph(")).body[0])
+class _Gradients:
+    """Which nodes of a backward graph depend on a gradient. Views go by the node whose memory they share."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._gradients = {name for name in graph.inputs if name.startswith("tangents")}
+        self._bases: dict[str, str] = {}
+
+    def follow(self, name: str, node: Node) -> bool:
+        """Returns whether this is a backward graph, and the node depends on no gradient."""
+        if not self._gradients:
+            return False
+        depends = any(self._base(source) in self._gradients for source in node.sources)
+        expression: Any = node.expression
+        written = _written_names(node)
+        if isinstance(expression, ast.Subscript) and isinstance(expression.value, ast.Name):
+            self._bases[name] = self._base(expression.value.id)
+        elif node.op is not None and operators.is_view(node.op):
+            self._bases[name] = self._base(expression.args[0].id)
+        elif depends:
+            # flash-attn and Liger return nothing: they write their gradients into arguments.
+            self._gradients.update([name, *map(self._base, written)])
+        return not depends
+
+    def _base(self, name: str) -> str:
+        return self._bases.get(name, name)
 
 
-def _graph(definition: Any) -> _Graph:
-    forward = next(item for item in definition.body if isinstance(item, ast.FunctionDef))
-    nodes = {}
-    for statement in forward.body[:-1]:
-        if isinstance(statement, (ast.Assign, ast.AnnAssign)) and not isinstance(statement.value, ast.Constant):
-            target: Any = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
-            expression: Any = statement.value
-            sources = tuple(node.id for node in ast.walk(expression) if isinstance(node, ast.Name))
-            path = ast.unparse(expression.func) if isinstance(expression, ast.Call) else ""
-            op = _evaluate(expression.func, {}) if path.startswith("torch.ops.") else None
-            nodes[target.id] = _Node(
-                expression, _annotation(statement), sources, op if operators.is_operator(op) else None
-            )
-    subgraphs = {item.name: _graph(item) for item in definition.body if isinstance(item, ast.ClassDef)}
-    results: Any = forward.body[-1]
-    return _Graph({arg.arg: _annotation(arg) for arg in forward.args.args[1:]}, nodes, results.value, subgraphs)
-
-
-def _annotation(node: Any) -> str:
-    return getattr(getattr(node, "annotation", None), "value", "")
-
-
-def _evaluate(expression: ast.expr, names: Any) -> Any:
-    return eval(compile(ast.Expression(expression), "<compiled graph>", "eval"), dict(_NAMES), names)
+def _written_names(node: Node) -> list[str]:
+    if node.op is None:
+        return []
+    if operators.name_of(node.op) == "triton_kernel_wrapper_mutation":  # it does not say which
+        return [name for name in node.sources if name not in NAMES]
+    call: Any = node.expression
+    keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+    written = [
+        call.args[position] if position < len(call.args) else keywords.get(name)
+        for name, position in operators.written_arguments(node.op).items()
+    ]
+    return [item.id for argument in written if argument for item in ast.walk(argument) if isinstance(item, ast.Name)]
 
 
 class _Run:
     """One call of a graph. As a mapping, it gives a stand-in with the right shape for each name."""
 
-    def __init__(self, graph: _Graph, values: dict[str, Any], symbols: dict[str, int]) -> None:
+    def __init__(self, graph: Graph, values: dict[str, Any], symbols: dict[str, int]) -> None:
         self._graph, self._values, self._symbols = graph, values, dict(symbols)
         self._stand_ins: dict[int, tuple[str, torch.Tensor]] = {}
         values["self"] = SimpleNamespace(
@@ -102,58 +88,74 @@ class _Run:
         for name, annotation in graph.inputs.items():
             if name in values and isinstance(values[name], (int, torch.Tensor)):
                 sizes = [values[name]] if isinstance(values[name], int) else values[name].shape
-                self._symbols.update((s, size) for s, size in zip(_sizes(annotation), sizes) if s.isidentifier())
+                self._symbols.update((s, size) for s, size in zip(sizes_in(annotation), sizes) if s.isidentifier())
 
     def works(self, attention: AttentionPricer, weights: set[str]) -> Iterator[tuple[Work, bool]]:
-        # In a backward graph, whatever does not depend on a gradient is recomputation.
-        gradients = {name for name in self._graph.inputs if name.startswith("tangents")}
+        gradients = _Gradients(self._graph)
         for name, node in self._graph.nodes.items():
-            if gradients.intersection(node.sources):
-                gradients.add(name)
+            independent = gradients.follow(name, node)
+            if node.unknown_call:
+                raise HiddenWorkError(f"{node.unknown_call} in a compiled graph")
             if node.op is None:
                 continue
             takes_weights = bool(weights.intersection(node.sources))
             if takes_weights and (operators.is_view(node.op) or operators.name_of(node.op) in COPIES):
                 weights.add(name)
-            elif node.op.namespace == "higher_order" or prices.is_priced(node.op):
-                for work, recomputed in self._node_works(name, node, attention, takes_weights):
-                    yield work, recomputed or (bool(gradients) and name not in gradients)
-            elif prices.may_hide_work(node.op, takes_weights):
-                raise HiddenWorkError(node.op.name())
+            elif prices.is_priced(node.op) or not unknown.is_known_light(node.op):
+                for work, in_subgraph in self._node_works(name, node, attention, takes_weights):
+                    yield work, independent or in_subgraph
 
     def _node_works(
-        self, name: str, node: _Node, attention: AttentionPricer, takes_weights: bool
+        self, name: str, node: Node, attention: AttentionPricer, takes_weights: bool
     ) -> Iterator[tuple[Work, bool]]:
         call: Any = node.expression
-        op, args = operators.unwrapped(node.op, [_evaluate(arg, self) for arg in call.args])
-        kwargs = {keyword.arg: _evaluate(keyword.value, self) for keyword in call.keywords}
+        args = [evaluate(arg, self) for arg in call.args]
+        kwargs = {keyword.arg: evaluate(keyword.value, self) for keyword in call.keywords}
+        op, args, kwargs = operators.unwrapped(node.op, args, kwargs)
         branches = [arg for arg in args if isinstance(arg, _Function)]
         if prices.is_priced(op):
-            out = self[name] if node.annotation else None
-            yield from ((work, False) for work in prices.price(op, args, kwargs, out, attention, self._contents))
+            works = prices.price(op, args, kwargs, self._result(name), attention, self._contents)
+            yield from ((work, False) for work in works)
         elif "kernel_idx" in kwargs:
-            if kernel := multiplies_matrices(compiler.traced_triton_kernel(kwargs["kernel_idx"])):
-                raise HiddenWorkError(kernel)
+            launch = triton.traced_launch(kwargs)
+            if prices.has_formula(launch):
+                yield from ((work, False) for work in prices.price_kernel(launch))
+            elif triton.multiplies_matrices(launch.kernel):
+                raise HiddenWorkError(launch.name)
         elif branches:
             costs = [list(branch.works(args[2:], attention, self._contents)) for branch in branches]
             totals = {sum(work.flops for work, _ in cost) for cost in costs}
             if totals != {0} and (len(totals) > 1 or operators.name_of(op) not in ("cond", "invoke_subgraph")):
                 raise HiddenWorkError(f"torch.{op.name()} in a compiled graph")
             yield from costs[0]
-        elif prices.may_hide_work(op, takes_weights):
-            raise HiddenWorkError(op.name())
+        else:
+            inputs, outputs = operators.tensors_in([args, kwargs]), operators.tensors_in(self._result(name))
+            if unknown.may_hide_work(op, inputs, outputs, takes_weights, compiled=True):
+                raise HiddenWorkError(op.name())
+
+    def _result(self, name: str) -> Any:
+        """A tuple has no shape in the source, but each item that is taken from it has."""
+        nodes = self._graph.nodes
+        if nodes[name].annotation:
+            return None if nodes[name].annotation.startswith("Sym") else self[name]
+        items = {}
+        for item in self._graph.items.get(name, ()):
+            if not nodes[item].annotation.startswith("Sym") and nodes[item].annotation:
+                items[evaluate(cast(Any, nodes[item].expression).slice, {})] = self[item]
+        if not items or not all(isinstance(index, int) for index in items):
+            return None
+        return tuple(items.get(index) for index in range(max(items) + 1))
 
     def __getitem__(self, name: str) -> Any:
-        if name in _NAMES:
+        if name in NAMES:
             raise KeyError(name)
         node = self._graph.nodes.get(name)
         annotation = node.annotation if node else self._graph.inputs.get(name, "")
         if not annotation or annotation.startswith("Sym"):
             return self.value(name)
-        shape = [eval(size, dict(_NAMES), self._symbols) for size in _sizes(annotation)]
-        dtype = annotation.partition("[")[0]
-        fallback = torch.float8_e4m3fn if dtype.startswith("f8") else torch.float32
-        stand_in = torch.empty(shape, dtype=_DTYPES.get(dtype, fallback), device="meta")
+        shape = [eval(size, dict(NAMES), self._symbols) for size in sizes_in(annotation)]
+        dtype = compiler.dtypes_by_abbreviation()[annotation.partition("[")[0]]
+        stand_in = torch.empty(shape, dtype=dtype, device="meta")
         self._stand_ins[id(stand_in)] = name, stand_in
         return stand_in
 
@@ -170,7 +172,7 @@ class _Run:
             if earlier not in needed:
                 continue
             if nodes[earlier].op and operators.name_of(nodes[earlier].op) == "sym_size":  # it needs no contents
-                self._values[earlier] = _evaluate(nodes[earlier].expression, self)
+                self._values[earlier] = evaluate(nodes[earlier].expression, self)
             else:
                 needed.update(nodes[earlier].sources)
         values = {source: self.value(source) for source in needed if source in self._values}
@@ -182,7 +184,7 @@ class _Run:
                 if op and operators.name_of(op).endswith("_"):  # in place, perhaps on an input
                     changed = cast(Any, node.expression).args[0].id
                     values[changed] = values[changed].clone()
-                values[earlier] = _evaluate(node.expression, values)
+                values[earlier] = evaluate(node.expression, values)
         return values[name]
 
 
@@ -197,7 +199,7 @@ class _Later(NamedTuple):
 class _Function:
     """A subgraph: a mask of flex attention, a branch or a nested region."""
 
-    def __init__(self, graph: _Graph, symbols: dict[str, int]) -> None:
+    def __init__(self, graph: Graph, symbols: dict[str, int]) -> None:
         self._graph, self._symbols = graph, symbols
 
     def __call__(self, *args: Any) -> Any:
@@ -209,12 +211,3 @@ class _Function:
         operands = args[-1] if args and isinstance(args[-1], (list, tuple)) else args
         values = {name: _Later(contents, operand) for name, operand in zip(self._graph.inputs, operands)}
         return _Run(self._graph, values, self._symbols).works(attention, set())
-
-
-def _sizes(annotation: str) -> list[str]:
-    """From 'f32[s0, 16][16, 1]cpu' or 'Sym(s0)'."""
-    inner = annotation[4:-1] if annotation.startswith("Sym(") else annotation.partition("[")[2].partition("]")[0]
-    if "(" not in inner:
-        return inner.split(", ") if inner else []
-    sizes: Any = ast.parse(f"[{inner}]", mode="eval").body
-    return [ast.unparse(size) for size in sizes.elts]

@@ -1,123 +1,172 @@
-"""Follows tensors through a step by their storage, holding none of them, to tell when work went unseen."""
+"""Follows tensors through a step by their storage, holding none of them.
+
+It tells three things of a tensor: the weights that it was made from, whether it depends on a gradient, and whether
+anything visible wrote it. A kernel that bypasses the dispatcher still asks torch for the memory that it writes, so
+memory that is allocated and never visibly written gives such a kernel away.
+"""
 
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
-from torch.nn.parameter import is_lazy
 
-from lightning_throughput._torch import autograd, operators
+from lightning_throughput._torch import operators
+from lightning_throughput.flops.trace import unknown
+from lightning_throughput.flops.trace.weights import NONE, Weight, Weights
 
-COPIES = {"_to_copy", "to", "clone", "contiguous", "cat", "stack", "_unsafe_view", "convert_element_type"}
-_NO_READ = re.compile(r"_like$|^new_|^record_stream$|^is_|^sym_")
-
-
-def is_weight_matrix(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) and not is_lazy(value) and sum(size > 1 for size in value.shape) >= 2
-
-
-def multiplies_matrices(kernel: Any, depth: int = 3) -> str | None:
-    """Names a Triton kernel if it, or one that it calls, has a `dot`."""
-    while not hasattr(kernel, "src") and hasattr(kernel, "fn"):  # autotuners wrap it
-        kernel = kernel.fn
-    name = f"the Triton kernel {kernel.__name__}"
-    if re.search(r"\bdot(_scaled)?\(", kernel.src):
-        return name
-    called = (kernel.fn.__globals__.get(word) for word in set(re.findall(r"(\w+)\(", kernel.src)) - {kernel.__name__})
-    return (
-        name
-        if depth and any(hasattr(other, "src") and multiplies_matrices(other, depth - 1) for other in called)
-        else None
-    )
+COPIES = {"_to_copy", "to", "clone", "contiguous", "cat", "stack", "_unsafe_view", "convert_element_type", "copy_"}
+_READS_ONLY_THE_SHAPE = re.compile(r"_like$|^new_|^record_stream$|^is_|^sym_|^set_$|^resize_")
+_OVERWRITES = {"copy_", "fill_", "zero_"}
+_READS_WHAT_IT_WRITES = re.compile(r"^(add|sub|mul|div|relu|gelu|silu|clamp|masked_fill)_$|all_?reduce")
 
 
-@dataclass
-class _Function:
-    """A custom `autograd.Function`, as its backward showed it."""
+class Fill(Enum):
+    """What new memory holds."""
 
-    like_attention: bool
-    multiplied: set[int] = field(default_factory=set)  # the weights that it takes together with an activation
-    priced: bool = False
+    NOTHING = auto()
+    ZEROS = auto()  # a kernel may add into it, but it may as well be meant as zeros
+    FOREIGN = auto()  # it came from outside torch, as from NumPy
+
+
+_ALLOCATORS = {
+    **dict.fromkeys(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"), Fill.NOTHING),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros"), Fill.ZEROS),
+    "lift_fresh": Fill.FOREIGN,
+}
+
+
+@dataclass(eq=False)
+class Blank:
+    """A newly allocated matrix."""
+
+    shape: tuple[int, ...]
+    fill: Fill
+    written: bool = False
+
+
+class Access(NamedTuple):
+    """The tensors that one operator or kernel touched."""
+
+    name: str
+    reads: list[torch.Tensor]
+    writes: list[torch.Tensor]  # arguments that it wrote into
+    results: list[torch.Tensor]
+    priced: bool
+    is_view: bool = False
+
+
+class Effect(NamedTuple):
+    """What came of an access."""
+
+    taken: frozenset[Weight]
+    used: frozenset[Weight]  # those that met an activation, or a priced kernel
+    fresh: list[int]  # the storages that it made
+    blank: Blank | None
 
 
 class Lineage:
-    """Weights go by the address of their storage."""
+    """The memory of one step."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, int] = {}  # weight -> the id of its Parameter
-        self._weights_in: dict[int, frozenset[int]] = {}  # storage -> the weights that it is, or is a copy of
-        self._read: set[int] = set()
-        self._multiplied: set[int] = set()
-        self._trained: set[int] = set()
+        self.weights = Weights()
+        self._blanks: dict[int, Blank] = {}  # by storage, until something reads or writes them
         self._from_forward: set[int] = set()
-        self._functions: dict[type, _Function] = {}
 
-    def follow(self, op: Any, inputs: list[Any], outputs: list[Any], priced: bool, forward: bool) -> bool:
-        """Returns whether the operator took a weight matrix."""
-        storages = [self._register(tensor) for tensor in inputs]
-        weights = self._weights_among(storages)
-        name = operators.name_of(op)
-        only_moves = operators.is_view(op) or name in COPIES
-        if weights and not only_moves and not _NO_READ.search(name):
-            self._read |= weights
-            self._multiplied |= weights if priced else set()
+    def access_of(self, op: Any, args: Any, kwargs: dict[str, Any], out: Any, priced: bool) -> Access:
+        name, results = operators.name_of(op), operators.tensors_in(out)
+        if _reads_only_the_shape(name):
+            return Access(name, [], [], results, priced)
+        written = operators.written_arguments(op)
+        reads, writes = [], []
+        for key, value in (*enumerate(args), *kwargs.items()):
+            tensors = operators.tensors_in(value)
+            if key in written or key in written.values() or op.namespace == "c10d":  # whose schemas do not say
+                writes += tensors
+                if key == "out" or name in _OVERWRITES:
+                    continue
+                if not _READS_WHAT_IT_WRITES.search(name):
+                    tensors = [tensor for tensor in tensors if not self.is_blank(tensor)]
+            reads += tensors
+        return Access(name, reads, writes, results, priced, operators.is_view(op))
+
+    def is_blank(self, tensor: torch.Tensor) -> bool:
+        return operators.storage_of(tensor) in self._blanks
+
+    def needs_no_gradient(self, tensors: list[torch.Tensor]) -> bool:
+        return all(operators.storage_of(x) in self._from_forward or self.weights.among(x) for x in tensors)
+
+    def follow(self, access: Access, forward: bool, trusts_blanks: bool = False) -> Effect:
+        """`forward`: the results depend on no gradient. `trusts_blanks`: no hidden kernel will put one in a blank."""
+        sources = [self.weights.among(tensor, spanning=access.priced) for tensor in access.reads]
+        taken = NONE.union(*sources)
+        fill = _ALLOCATORS.get(access.name)
+        if access.is_view and fill is None:
+            return Effect(taken, NONE, [], None)
+
+        carried = taken if taken and _only_transforms_weights(access, sources) else NONE
+        meets_activation = not all(sources) and not carried
+        used = taken if access.priced or meets_activation else NONE
+        for weight in taken:
+            weight.read |= access.name not in COPIES
+            weight.used |= weight in used
+
+        read = [operators.storage_of(tensor) for tensor in access.reads if fill is None]
+        written = [operators.storage_of(tensor) for tensor in access.writes]
+        fresh = [storage for storage in map(operators.storage_of, access.results) if storage not in read + written]
+        if access.name == "set_":  # it gives back its argument, which now lies in memory that we may know
+            fresh = []
+        self._note_blanks(access, read, written, fresh)
+        for storage in written:
+            self.weights.note_written(storage, carried)
+        for storage in fresh:
+            self.weights.note_fresh(storage, carried)
+
+        blank = None
+        if fill is not None and unknown.matrices(access.results) and access.results[0].numel():
+            blank = self._blanks[fresh[0]] = Blank(tuple(access.results[0].shape), fill)
         if forward:
-            self._from_forward.update(storages)
-        for storage in map(operators.storage_of, outputs):
-            if storage not in storages:  # fresh memory, perhaps at the address of something that has gone
-                self._weights_in[storage] = weights if only_moves else frozenset()
-            elif not name.endswith("_"):
+            self._from_forward.update(read)
+        # `backward()` makes the first gradient with ones_like, just before backward begins.
+        may_get_gradient = blank is not None and fill is not Fill.ZEROS and not trusts_blanks
+        if forward and access.name != "ones_like" and not may_get_gradient:
+            self._from_forward.update(written + fresh)
+        else:
+            self._from_forward.difference_update(written + fresh)
+        return Effect(taken, used, fresh, blank)
+
+    def _note_blanks(self, access: Access, read: list[int], written: list[int], fresh: list[int]) -> None:
+        for storage in written:
+            blank = self._blanks.get(storage)
+            if blank is None:
                 continue
-            # `backward()` makes the first gradient with ones_like, just before backward begins.
-            (self._from_forward.add if forward and name != "ones_like" else self._from_forward.discard)(storage)
-        return bool(weights)
-
-    def read_by_graph(self, inputs: list[torch.Tensor]) -> None:
-        weights = self._weights_among([self._register(tensor) for tensor in inputs])
-        self._read |= weights
-        self._multiplied |= weights
-
-    def needs_no_gradient(self, inputs: list[torch.Tensor]) -> bool:
-        return all(operators.storage_of(tensor) in self._from_forward for tensor in inputs)
-
-    def in_backward(self, node: Any, priced: bool) -> None:
-        if _is_plain_weight(getattr(node, "variable", None)):
-            self._trained.add(self._register(node.variable))
-        elif function := autograd.custom_function(node):
-            inputs = autograd.differentiable_inputs(node)
-            takes_q_k_v = sum(axes >= 3 for axes, _ in inputs) >= 3
-            named_so = bool(re.search("Attn|[aA]ttention", function.__name__))
-            seen = self._functions.setdefault(function, _Function(takes_q_k_v or named_so))
-            seen.priced |= priced
-            if any(axes >= 2 and not isinstance(leaf, torch.nn.Parameter) for axes, leaf in inputs):
-                seen.multiplied.update(self._register(leaf) for _, leaf in inputs if _is_plain_weight(leaf))
-
-    def hidden(self, names: dict[int, str]) -> list[str]:
-        """`names` are those of the model's parameters, by id."""
-        unpriced = {function.__name__: seen for function, seen in self._functions.items() if not seen.priced}
-        if named := [
-            name for name, seen in unpriced.items() if seen.like_attention or seen.multiplied - self._multiplied
-        ]:
-            return named
-        # Beside a custom function, a frozen weight that was taken hold of but never read is as telling as a gradient.
-        unread = (self._weights.keys() if unpriced else self._trained) - self._read
-        if not unread:
-            return []
-        weight = names.get(self._weights[min(unread)], "matrix")
-        return [f"{' or '.join(unpriced) or 'a kernel'}, which uses the weight {weight}"]
-
-    def _weights_among(self, storages: list[int]) -> frozenset[int]:
-        return frozenset().union(*(self._weights_in.get(storage, ()) for storage in storages))
-
-    def _register(self, tensor: torch.Tensor) -> int:
-        storage = operators.storage_of(tensor)
-        if storage not in self._weights and _is_plain_weight(tensor):
-            self._weights[storage] = id(tensor)
-            self._weights_in[storage] = frozenset([storage])
-        return storage
+            if access.name == "zero_":
+                blank.fill = Fill.ZEROS
+                continue
+            blank.written = storage not in read or blank.fill is Fill.ZEROS
+            del self._blanks[storage]
+        for storage in read + fresh:
+            if storage in self._blanks and self._blanks[storage].fill is not Fill.ZEROS:
+                del self._blanks[storage]  # whatever is written into it later, it has been read unwritten
+        for storage in fresh:
+            self._blanks.pop(storage, None)
 
 
-def _is_plain_weight(value: Any) -> bool:
-    """Subclasses such as DTensor unwrap themselves, and we never see an operator take them."""
-    return is_weight_matrix(value) and not operators.dispatches_itself(type(value))
+@cache
+def _reads_only_the_shape(name: str) -> bool:
+    return bool(_READS_ONLY_THE_SHAPE.search(name))
+
+
+def _only_transforms_weights(access: Access, sources: list[frozenset[Weight]]) -> bool:
+    """Whether the result is still a weight: cast, gathered, scaled, masked or quantised."""
+    if access.priced or "embedding" in access.name or "index" in access.name:
+        return False
+    weights = [tensor for tensor, source in zip(access.reads, sources) if source]
+    others = unknown.matrices([tensor for tensor, source in zip(access.reads, sources) if not source])
+    if access.name in COPIES or "quant" in access.name or "all_gather" in access.name:
+        return not others
+    results = [tensor for tensor in access.results + access.writes if not tensor.is_nested]
+    keeps_shape = any(result.shape == weights[0].shape for result in results)
+    return keeps_shape and all(other.numel() < weights[0].numel() for other in others)

@@ -1,16 +1,19 @@
 """Adds up the work of one real step, and knows when it was blind."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
 
 import torch
 
-from lightning_throughput._torch import autograd, operators
-from lightning_throughput.flops.trace import prices
+from lightning_throughput._torch import autograd, operators, triton
+from lightning_throughput.flops.trace import prices, registry, unknown
 from lightning_throughput.flops.trace.attention import AttentionPricer
+from lightning_throughput.flops.trace.audit import Audit
 from lightning_throughput.flops.trace.compiled import graph_works
-from lightning_throughput.flops.trace.lineage import Lineage, multiplies_matrices
+from lightning_throughput.flops.trace.lineage import Access
+from lightning_throughput.flops.trace.recomputation import Repeats
 from lightning_throughput.flops.trace.work import HiddenWorkError, Work
 
 
@@ -18,7 +21,8 @@ def _never_raises(method: Callable[..., None]) -> Callable[..., None]:
     @wraps(method)
     def guarded(self: "Observer", *args: Any) -> None:
         try:
-            method(self, *args)
+            with self._lock:
+                method(self, *args)
         except HiddenWorkError as error:
             self.unpriced.append(str(error))
         except Exception as error:
@@ -37,7 +41,9 @@ class Observer:
         self.recomputed: list[Work] = []
         self.attention = AttentionPricer(packed)
         self.unpriced: list[str] = []
-        self._lineage = Lineage()
+        self._audit = Audit(self._record, self.unpriced, self.remarks)
+        self._repeats = Repeats()
+        self._lock = threading.RLock()  # autograd runs each device's backward in a thread of its own
         self._optimizing = False
         self._open_ranges: list[bool] = []  # the profiler's; true for an optimizer's step
 
@@ -48,8 +54,9 @@ class Observer:
 
     def hidden(self) -> list[str]:
         """Names the work that could not be priced. Call it once the step has ended, before reading `works`."""
-        names = {id(weight): name for name, weight in self._model.named_parameters()} if self._model else {}
-        return self.unpriced or self._lineage.hidden(names)
+        if not self.unpriced:
+            self._audit.finish(self._model)
+        return list(dict.fromkeys(self.unpriced))
 
     @_never_raises
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
@@ -59,34 +66,113 @@ class Observer:
         node = autograd.backward_node()
         if self._in_optimizer(node):
             return
-        op, args = operators.unwrapped(op, args)
-        inputs = operators.tensors_in([*args, *kwargs.values()])
-        recomputing = node is not None and self._is_recomputing(node, inputs)
-        priced = prices.is_priced(op)
-        takes_weights = self._lineage.follow(op, inputs, operators.tensors_in(out), priced, node is None or recomputing)
-        if node is not None:
-            self._lineage.in_backward(node, priced)
-        if priced:
-            works = prices.price(op, args, kwargs, out, self.attention, _contents)
-            (self.recomputed if recomputing else self.works).extend(works)
-        elif prices.may_hide_work(op, takes_weights):
-            raise HiddenWorkError(op.name())
+        op, args, kwargs = operators.unwrapped(op, args, kwargs)
+        access = self._audit.lineage.access_of(op, args, kwargs, out, prices.is_priced(op))
+        rerun = self._audit.is_rerun(node)
+        independent = self._is_independent(node, access.reads)
+        takes_weights = self._audit.follow(access, node, rerun, independent)
+        if self._audit.is_covered(rerun):
+            return
+        if access.priced:
+            self._add(prices.price(op, args, kwargs, out, self.attention, _contents), node, rerun, independent)
+        elif unknown.may_hide_work(op, access.reads, access.results + access.writes, takes_weights):
+            self._audit.unknown_kernel(op.name(), access, node, rerun)
+
+    @_never_raises
+    def unwrapping(self, args: Any) -> None:
+        for tensor in operators.tensors_in(args):
+            self._audit.lineage.weights.among(tensor)  # so that the plain tensors inside a weight are known as it
 
     @_never_raises
     def compiled_graph(self, source: str, inputs: list[Any]) -> None:
         node = autograd.backward_node()
-        if self._in_optimizer(node):
+        rerun = self._audit.is_rerun(node)
+        if self._in_optimizer(node) or self._audit.is_covered(rerun):
             return
-        self._lineage.read_by_graph(operators.tensors_in(inputs))
-        rerun = node is not None and autograd.is_rerunning_forward(node)
+        self._audit.explained(operators.tensors_in(inputs), node, rerun)
         with torch.no_grad():
-            for work, recomputed in graph_works(source, inputs, self.attention):
-                (self.recomputed if rerun or recomputed else self.works).append(work)
+            for work, independent in graph_works(source, inputs, self.attention):
+                self._add([work], node, rerun, independent)
 
     @_never_raises
-    def triton_kernel(self, kernel: Any) -> None:
-        if not self._in_optimizer(autograd.backward_node()) and (name := multiplies_matrices(kernel)):
+    def triton_kernel(self, launch: triton.Launch, inside: Any) -> None:
+        node = autograd.backward_node()
+        if self._in_optimizer(node):
+            return
+        if inside is not None and (prices.is_priced(inside) or unknown.is_known_light(inside)):
+            return
+        lineage, tensors = self._audit.lineage, operators.tensors_in(launch.arguments)
+        reads = [tensor for tensor in tensors if not lineage.is_blank(tensor)]
+        writes = [tensor for tensor in tensors if lineage.is_blank(tensor)]
+        rerun = self._audit.is_rerun(node)
+        independent = self._is_independent(node, reads)
+        if node is not None and not rerun and not independent:  # as Liger's do, it may put a gradient into any argument
+            writes = [tensor for tensor in tensors if not lineage.weights.among(tensor)]
+        access = Access(launch.name, reads, writes, [], prices.has_formula(launch))
+        self._audit.follow(access, node, rerun, independent)
+        if self._audit.is_covered(rerun):
+            return
+        if access.priced:
+            self._add(prices.price_kernel(launch), node, rerun, independent)
+        elif triton.multiplies_matrices(launch.kernel):
+            self._audit.unknown_kernel(launch.name, access, node, rerun)
+
+    @_never_raises
+    def forward_began(self, function: type, args: Any, kwargs: Any) -> None:
+        node = autograd.backward_node()
+        call = self._audit.open(function, self._audit.is_rerun(node))
+        if self._in_optimizer(node) or autograd.is_torchs_own(function):
+            call.is_checked = False
+        elif call.is_checked:
+            self._audit.describe(call, operators.tensors_in([args, kwargs]))
+            if passes := prices.price_function(function, args, kwargs, self.attention, _contents):
+                self._audit.price_by_formula(call, passes)
+
+    @_never_raises
+    def forward_ended(self, out: Any) -> None:
+        self._audit.close_forward(None if out is None else operators.tensors_in(out))
+
+    @_never_raises
+    def backward_began(self, node: Any) -> None:
+        self._audit.open_backward(node)
+
+    @_never_raises
+    def backward_ended(self) -> None:
+        self._audit.close_backward()
+
+    def native_functions(self) -> Iterable[tuple[str, str]]:
+        return registry.NATIVE_FUNCTIONS
+
+    @_never_raises
+    def native_call(self, module: str, name: str, args: Any, kwargs: Any) -> None:
+        node = autograd.backward_node()
+        rerun = self._audit.is_rerun(node)
+        if not self._in_optimizer(node) and not self._audit.is_covered(rerun):
+            self._audit.explained(operators.tensors_in(args), node, rerun)
+            self._record(prices.price_native(module, name, args, kwargs, self.attention), rerun)
+
+    @_never_raises
+    def unseen(self, name: str) -> None:
+        if not self._in_optimizer(autograd.backward_node()):
             raise HiddenWorkError(name)
+
+    def _add(self, works: Sequence[Work], node: Any, rerun: bool, independent: bool) -> None:
+        function = autograd.function_of(node) if independent else None
+        for work in works:
+            self._record([work], rerun or (function is not None and self._repeats.claim(function, work)))
+
+    def _record(self, works: Sequence[Work], recomputed: bool) -> None:
+        (self.recomputed if recomputed else self.works).extend(works)
+        for call in self._audit.running():
+            for work in works:
+                if not call.is_backward and call.function is not None:
+                    self._repeats.note_forward(call.function, work)
+                if not (call.is_backward and recomputed):
+                    call.flops += work.flops
+
+    def _is_independent(self, node: Any, reads: list[torch.Tensor]) -> bool:
+        """Whether a Function's backward is at work on what depends on no gradient."""
+        return autograd.function_of(node) is not None and self._audit.lineage.needs_no_gradient(reads)
 
     def _in_optimizer(self, node: Any) -> bool:
         return node is None and (self._optimizing or (any(self._open_ranges) and not torch.is_grad_enabled()))
@@ -96,11 +182,6 @@ class Observer:
             self._open_ranges.append(args[0].startswith("Optimizer.step#"))
         elif self._open_ranges:
             self._open_ranges.pop()
-
-    def _is_recomputing(self, node: Any, inputs: list[torch.Tensor]) -> bool:
-        if autograd.is_rerunning_forward(node):
-            return True
-        return node.name() == "CompiledFunctionBackward" and self._lineage.needs_no_gradient(inputs)
 
 
 def _contents(tensor: Any) -> Any:

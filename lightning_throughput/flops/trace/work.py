@@ -1,6 +1,7 @@
 """What one operator did."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,11 +52,23 @@ class Attention(NamedTuple):
 
 
 class Work(NamedTuple):
+    """One matmul, convolution, attention call or transform."""
+
     flops: float
     extents: tuple[int, ...] = ()  # a matmul's (batch, m, k, n), or a convolution's batch and spatial sizes
     convolution: bool = False
     attention: Attention | None = None
     bits: int = 16  # of the operands
+    recurrent: bool = False  # a fused LSTM or GRU
+    tensor_cores: bool = True  # false where 16 bits would not help: FFTs, complex and sparse matmuls
+
+
+class Passes(NamedTuple):
+    """The work of one call of an `autograd.Function`. Only the first counts unless its backward runs."""
+
+    forward: Sequence[Work]
+    backward: Sequence[Work]
+    recomputed: Sequence[Work] = ()  # in backward
 
 
 class HiddenWorkError(Exception):

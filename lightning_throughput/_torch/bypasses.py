@@ -1,0 +1,162 @@
+"""Reports the work that bypasses the dispatcher, by wrapping its few ways out of Python for an observed step.
+
+The wrappers serve the whole process, so each call asks whether its own thread is being watched.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.utils import _python_dispatch
+
+from lightning_throughput._torch import autograd, compiler, triton
+from lightning_throughput._torch.listener import Listener, ListeningMode, mode_on_stack, thread_state
+from lightning_throughput.patching import Patches, SharedPatches
+
+_C: Any = torch._C
+
+COMPILED_ON_OLD_TORCH = "torch.compile (which cannot be observed before torch 2.10)"
+
+
+def report(listener: Listener, patches: Patches) -> None:
+    _torch_patches.keep_for(patches)
+    for module, name in listener.native_functions():
+        if hasattr(sys.modules.get(module), name):
+            _native_patches(module, name).keep_for(patches)
+
+
+def _patch_torch(patches: Patches) -> None:
+    from torch._dynamo.eval_frame import OptimizeContext
+    from torch._inductor.output_code import CompiledFxGraph
+
+    patches.replace(CompiledFxGraph, "__call__", _reporting_graph(CompiledFxGraph.__call__))
+    patches.replace(torch.Tensor, "__new__", staticmethod(_unwatched_new(torch.Tensor.__new__)))
+    patches.replace(torch.cuda.CUDAGraph, "replay", _reporting_replay(torch.cuda.CUDAGraph.replay))
+    # `Function.apply` calls this one, so aliases such as `swiglu = SwiGLU.apply` pass through it too.
+    patches.replace(_SingleLevelFunction, "apply", classmethod(_reported_apply))
+    patches.replace(BackwardCFunction, "apply", _reporting_backward(BackwardCFunction.apply))
+    for launcher in triton.launchers():
+        patches.replace(launcher, "run", _reporting_kernel(launcher.run))
+    if not compiler.tolerates_dispatch_modes():
+        patches.replace(OptimizeContext, "__init__", _leaving_first(OptimizeContext.__init__))
+
+
+_torch_patches = SharedPatches(_patch_torch)
+
+
+@cache
+def _native_patches(module: str, name: str) -> SharedPatches:
+    def patch(patches: Patches) -> None:
+        patches.wrap(sys.modules[module], name, partial(_reported_native_call, module, name))
+
+    return SharedPatches(patch)
+
+
+def _listening(mode: ListeningMode | None) -> ListeningMode | None:
+    return None if mode is None or mode.muted or compiler.is_tracing() else mode
+
+
+def _tell(method: Callable[..., None], *args: Any) -> None:
+    """The listener may run operators of its own, which neither a mode nor the compiler should see."""
+    with compiler.dynamo_paused(), _python_dispatch._disable_current_modes():
+        method(*args)
+
+
+def _reporting_graph(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor's kernels (Triton, C++, CUDA graphs) bypass the dispatcher, but it keeps each graph's source."""
+
+    def reported_call(graph: Any, inputs: list[Any]) -> Any:
+        mode = _listening(mode_on_stack())
+        if mode is None:
+            return call(graph, inputs)
+        _tell(mode.listener.compiled_graph, getattr(graph, "inductor_post_grad_graph_str", ""), inputs)
+        return mode.run_muted(call, graph, inputs)
+
+    return reported_call
+
+
+def _reporting_kernel(run: Callable[..., Any]) -> Callable[..., Any]:
+    def reported_run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        on_stack = mode_on_stack()
+        mode = on_stack or thread_state.mode
+        if mode is None or compiler.is_tracing():
+            return run(kernel, *args, **kwargs)
+        inside = None if on_stack else thread_state.operator
+        # A compiled graph's source names its own kernels, but not those that its custom operators launch.
+        if (inside is not None or not mode.muted) and not triton.is_trial(kwargs):
+            _tell(mode.listener.triton_kernel, triton.launch_of(kernel, args, kwargs), inside)
+        return mode.run_muted(run, kernel, *args, **kwargs)
+
+    return reported_run
+
+
+def _reported_apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, function).apply  # type: ignore[arg-type]
+    mode = _listening(mode_on_stack())
+    if mode is None or not issubclass(function, torch.autograd.Function):  # or else it is one level of a `vmap`
+        return apply(*args, **kwargs)
+    _tell(mode.listener.forward_began, function, args, kwargs)
+    out = None
+    try:
+        out = apply(*args, **kwargs)
+        return out
+    finally:
+        _tell(mode.listener.forward_ended, out)
+
+
+def _reporting_backward(apply: Callable[..., Any]) -> Callable[..., Any]:
+    def reported_apply(node: Any, *gradients: Any) -> Any:
+        mode = _listening(mode_on_stack())
+        function = autograd.function_of(node)
+        if mode is None or function is None or autograd.is_torchs_own(function):
+            return apply(node, *gradients)
+        _tell(mode.listener.backward_began, node)
+        try:
+            return apply(node, *gradients)
+        finally:
+            _tell(mode.listener.backward_ended)
+
+    return reported_apply
+
+
+def _reported_native_call(module: str, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    mode = _listening(mode_on_stack())
+    if mode is None:
+        return call(*args, **kwargs)
+    _tell(mode.listener.native_call, module, name, args, kwargs)
+    return mode.run_muted(call, *args, **kwargs)
+
+
+def _reporting_replay(replay: Callable[..., Any]) -> Callable[..., Any]:
+    def reported_replay(graph: Any) -> Any:
+        if mode := _listening(mode_on_stack()):  # Inductor's own replays are muted
+            _tell(mode.listener.unseen, "a CUDA graph that the step replays itself")
+        return replay(graph)
+
+    return reported_replay
+
+
+def _leaving_first(init: Callable[..., None]) -> Callable[..., None]:
+    """For the first `torch.compile` of a process, if it comes within a step, as that of flex attention does."""
+
+    def init_unwatched(context: Any, *args: Any, **kwargs: Any) -> None:
+        if mode := mode_on_stack():
+            mode.listener.unseen(COMPILED_ON_OLD_TORCH)
+            mode.remove()
+        init(context, *args, **kwargs)
+
+    return init_unwatched
+
+
+def _unwatched_new(new: Callable[..., Any]) -> Callable[..., Any]:
+    """Under any mode, `Subclass(...)` is handed a plain tensor that it cannot adopt, and raises."""
+
+    def unwatched_new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if cls is torch.Tensor else _C._DisableTorchDispatch():
+            return new(cls, *args, **kwargs)
+
+    return unwatched_new
