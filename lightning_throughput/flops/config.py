@@ -1,6 +1,8 @@
 """FLOPs a token from a transformers config: the model runs without weights under the observer's own prices."""
 
 import copy
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,24 +16,38 @@ from lightning_throughput.options import check_integer
 _LARGEST_REAL_TENSOR = 2**26  # elements: a mask of up to 8,192 squared is built and read
 
 
-def flops_per_token(config: Any, seq_len: int) -> float:
+def flops_per_token(
+    config: Any, seq_len: int, *, frozen: bool | str | Iterable[str] = False, lora: Mapping[str, int] | None = None
+) -> float:
     """Model FLOPs of training, forward and backward, for each token of a row of `seq_len`, as `mfu` counts them.
 
     An encoder-decoder has a source and a target of that length. A multimodal model is given text only. The tokens
     of a vision transformer are its patches, those of wav2vec2 its frames, and those of Whisper its target.
+
+    `frozen` names the modules whose weights get no gradient, as in `["embed_tokens", "layers.0"]`. True freezes every
+    weight matrix, with backward still passing through all layers. `lora` gives the rank of the adapter on each linear
+    layer, as in `{"q_proj": 16, "v_proj": 16}`, and freezes all else.
     """
     import transformers
 
     check_integer("seq_len", seq_len, least=1)
     if not isinstance(config, transformers.PretrainedConfig):
         raise TypeError(f"config must be a transformers config, not {type(config).__name__}")
+    if lora is not None and not isinstance(lora, Mapping):
+        raise TypeError(f"lora must map the names of layers to ranks, as in {{'q_proj': 16}}, not {lora!r}")
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         model = _without_weights(copy.deepcopy(config), transformers)
+        if lora:
+            _add_adapters(model, lora)
+        else:
+            _freeze(model, frozen)
         inputs = _inputs(model, config, seq_len)
         observer = Observer()
         try:
             with _Weightless(), dispatch.watching(observer), _FusedAttention(observer, config):
-                model(**inputs)[0].sum().backward()
+                loss = model(**inputs)[0].sum()
+                if loss.requires_grad:
+                    loss.backward()
         except Exception as error:
             raise ValueError(
                 f"{type(model).__name__} cannot run on {seq_len} tokens without weights: {error!r}"
@@ -76,6 +92,44 @@ def _without_weights(config: Any, transformers: Any) -> torch.nn.Module:
                 module, name, torch.nn.Parameter(_ghost(tensor), tensor.requires_grad) if is_weight else _ghost(tensor)
             )
     return model
+
+
+def _freeze(model: torch.nn.Module, frozen: bool | str | Iterable[str]) -> None:
+    if isinstance(frozen, bool):
+        for weight in model.parameters():
+            if frozen and weight.ndim > 1:  # norms still train, at no cost, and so draw backward through every layer
+                weight.requires_grad_(False)
+        return
+    for name in [frozen] if isinstance(frozen, str) else frozen:
+        for module in _modules_named(model, name):
+            module.requires_grad_(False)
+
+
+def _add_adapters(model: torch.nn.Module, ranks: Mapping[str, int]) -> None:
+    model.requires_grad_(False)
+    for name, rank in ranks.items():
+        check_integer(f"the rank of {name}", rank, least=1)
+        for module in _modules_named(model, name):
+            if getattr(getattr(module, "weight", None), "ndim", 0) != 2 or isinstance(module, torch.nn.Embedding):
+                raise ValueError(f"lora names {name!r}, which is a {type(module).__name__} and no linear layer")
+            module.register_forward_hook(partial(_with_adapter, rank))
+
+
+def _with_adapter(rank: int, module: torch.nn.Module, args: Any, out: torch.Tensor) -> torch.Tensor:
+    x = args[0]
+    down, up = (
+        _ghost(torch.empty(shape, dtype=x.dtype, device="meta")).requires_grad_()
+        for shape in ((x.shape[-1], rank), (rank, out.shape[-1]))
+    )
+    return out + x @ down @ up
+
+
+def _modules_named(model: torch.nn.Module, name: str) -> list[torch.nn.Module]:
+    """Those whose path ends so, which is how PEFT reads `target_modules`."""
+    found = [module for path, module in model.named_modules() if f".{path}".endswith(f".{name}")]
+    if not found:
+        raise ValueError(f"{type(model).__name__} has no module named {name!r}")
+    return found
 
 
 def _model_class(config: Any, transformers: Any) -> Any:
@@ -163,6 +217,7 @@ class _FusedAttention(TorchFunctionMode):
             if not self._window:
                 raise ValueError("its attention mask is too large to read at this length")
             band, mask = Band(self._window - 1, 0), None  # transformers builds a mask only for the windowed layers
+        passes = 3 if any(x.requires_grad for x in (q, k, v)) else 1
         with dispatch.unwatched():
-            self._observer.works += self._observer.attention.dense(q, k, v, mask, band, passes=3)
+            self._observer.works += self._observer.attention.dense(q, k, v, mask, band, passes)
         return (q.sum(-1, keepdim=True) + k.sum() + v.sum()).expand(*q.shape[:-1], v.shape[-1])

@@ -33,6 +33,35 @@ def test_only_routed_experts_count():
     assert flops_per_token(config, 16) == close(llama_flops(16, causal_pairs(16), 2 * M.MLP + 8 * M.WIDTH) / 16)
 
 
+def test_frozen_weights_take_no_gradient():
+    config, attention = T.LlamaConfig(**M.DECODER), M.PAIR * causal_pairs(16) / 16
+    layer, head = M.PROJECTIONS + M.MLP, M.WIDTH * M.VOCAB
+    assert flops_per_token(config, 16, frozen=True) == close(4 * (2 * layer + head) + attention)
+    assert flops_per_token(config, 16, frozen="lm_head") == close(12 * layer + 4 * head + attention)
+    # Backward stops at the second layer, so half of the attention runs only forward.
+    expected = (2 + 6) * layer + 6 * head + attention * (1 + 3) / 6
+    assert flops_per_token(config, 16, frozen=["embed_tokens", "layers.0"]) == close(expected)
+
+
+def test_adapters_on_a_frozen_model():
+    per_token = flops_per_token(T.LlamaConfig(**M.DECODER), 16, lora={"down_proj": 4})
+    assert per_token == close(M.lora_flops(16, causal_pairs(16)) / 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"frozen": "proj"}, "no module named 'proj'"),
+        ({"lora": {"mlp": 4}}, "no linear layer"),
+        ({"lora": {"q_proj": 0}}, "rank of q_proj"),
+        ({"lora": 16}, "names of layers"),
+    ],
+)
+def test_bad_descriptions_of_what_trains(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        flops_per_token(T.LlamaConfig(**M.DECODER), 16, **options)
+
+
 def test_gpt2():
     assert flops_per_token(T.GPT2Config(), 1024) == close(
         6 * (12 * 12 * 768**2 + 768 * 50257) + 12 * 12 * 768 * 1025 / 2
