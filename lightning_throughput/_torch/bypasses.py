@@ -94,8 +94,8 @@ def _reporting_kernel(run: Callable[..., Any]) -> Callable[..., Any]:
     return reported_run
 
 
-def _reported_apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, function).apply  # type: ignore[arg-type]
+def _reported_apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, function).apply
     mode = _listening(mode_on_stack())
     if mode is None or not issubclass(function, torch.autograd.Function):  # or else it is one level of a `vmap`
         return apply(*args, **kwargs)

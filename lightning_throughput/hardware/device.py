@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from lightning_throughput.hardware.clock import clock_for
+from lightning_throughput.hardware.measure import measure_peak
 from lightning_throughput.hardware.peaks import Peak, rated_peak
 
 
 @dataclass(frozen=True)
 class Device:
+    """What is known of the device that a rank trains on."""
+
     name: str
     peak: Peak | None = None
     peak_source: str = "rated"
@@ -22,7 +24,7 @@ class Device:
 def find_device(device: torch.device, peak_flops: float | str | None, bf16_on_cpu: bool) -> Device:
     found = _identify(device)
     if peak_flops == "measure":
-        return replace(found, peak=_measure_peak(device, bf16_on_cpu), peak_source="measured")
+        return replace(found, peak=measure_peak(device, bf16_on_cpu), peak_source="measured")
     return replace(found, peak=Peak(float(peak_flops)), peak_source="given") if peak_flops else found
 
 
@@ -47,26 +49,3 @@ def _ask_nvml(uuid: str) -> tuple[str, Any] | None:
             handle = pynvml.nvmlDeviceGetHandleByUUID(prefix + uuid)
             return pynvml.nvmlDeviceGetName(handle), handle
     return None
-
-
-def _measure_peak(device: torch.device, bf16_on_cpu: bool) -> Peak:
-    """The best of several large matmuls, on random data from a generator of our own."""
-    if device.type == "cpu":
-        size, repeats, dtypes = 1024, 24, [torch.float32, torch.bfloat16] if bf16_on_cpu else [torch.float32]
-    else:
-        native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        size, repeats, dtypes = 8192, 12, [torch.bfloat16 if native_bf16 else torch.float16]
-    seconds = min(_fastest_matmul(device, dtype, size, repeats) for dtype in dtypes)
-    return Peak(2 * size**3 / seconds)
-
-
-def _fastest_matmul(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> float:
-    matrix = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
-    product, clock = torch.empty_like(matrix), clock_for(device)
-    marks = [clock.mark()]
-    for _ in range(repeats):
-        torch.mm(matrix, matrix, out=product)
-        product[0, 0].item()  # a host clock would otherwise time only the launch
-        marks.append(clock.mark())
-    clock.wait(marks[-1])
-    return min(clock.spans(marks))

@@ -17,8 +17,17 @@ _FOUR_UNIT_CARDS = (56, 188)  # the A30 and the RTX PRO 6000 split into four uni
 
 
 class Peak(NamedTuple):
+    """Dense FLOP/s in 16 bits, and how much faster the narrower formats are."""
+
     flops: float
     fp8_speedup: float = 2.0  # every card with FP8 units is rated at twice its BF16 figure, give or take rounding
+    fp4_speedup: float = 4.0  # as on most cards with FP4 units; it is 6 on a GB300 and 8 on a GeForce
+
+    def speedup(self, bits: int) -> float:
+        """The peak for operands of that width, over `flops`. Wider types are held to the 16-bit peak, as MFU is."""
+        if bits <= 4:
+            return self.fp4_speedup
+        return self.fp8_speedup if bits <= 8 else 1.0
 
 
 def peak_flops(device_name: str) -> float | None:
@@ -36,7 +45,8 @@ def rated_peak(device_name: str, sm_count: int | None = None) -> Peak | None:
     share = _slice_share(profile, int(row["sm_count"] or 0), sm_count) if profile else 1.0
     if share is None:
         return None
-    return Peak(float(f"{tflops}e12") * share, float(row["fp8_tflops"] or 2 * tflops) / tflops)
+    fp8, fp4 = float(row["fp8_tflops"] or 2 * tflops), float(row["fp4_tflops"] or 4 * tflops)
+    return Peak(float(f"{tflops}e12") * share, fp8 / tflops, fp4 / tflops)
 
 
 def _slice_share(profile: str, card_sms: int, slice_sms: int | None) -> float | None:

@@ -18,6 +18,8 @@ class Readings(NamedTuple):
 
 
 class Telemetry:
+    """The readings of one card, by its NVML handle."""
+
     def __init__(self, handle: Any, now: Callable[[], float] = time.monotonic) -> None:
         import pynvml
 
@@ -45,7 +47,9 @@ class Telemetry:
             self._first_joules = joules
         when, watts = self._now(), self._ask("nvmlDeviceGetPowerUsage") / 1000
         self._polls += 1
-        reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons")
+        reasons = self._ask("nvmlDeviceGetCurrentClocksEventReasons")
+        if math.isnan(reasons):  # drivers before 535 have only the old name, which CUDA 14 drops
+            reasons = self._ask("nvmlDeviceGetCurrentClocksThrottleReasons")
         if reasons > 0 and int(reasons) & _THROTTLED:
             sm = self._nvml.NVML_CLOCK_SM
             lost = 1 - self._ask("nvmlDeviceGetClockInfo", sm) / self._ask("nvmlDeviceGetMaxClockInfo", sm)

@@ -30,16 +30,14 @@ class AttentionPricer:
         q, k, v = call.argument("query", "q"), call.argument("key", "k"), call.argument("value", "v")
         band = _band(call)
         if q.is_nested:
-            lengths = ([shape[-2] for shape in operators.nested_shapes(x)] for x in (q, k))
-            return [_variable_length(q, _flops_per_pair(q.size(1), q, v, passes), band, *map(np.array, lengths))]
-        if not heads_first and (stated := _stated_lengths(call, q, k)):
+            q_lengths, k_lengths = (np.array([shape[-2] for shape in operators.nested_shapes(x)]) for x in (q, k))
+            return [_variable_length(q, _flops_per_pair(q.size(1), q, v, passes), band, q_lengths, k_lengths)]
+        if (not heads_first or q.ndim == 3) and (stated := _stated_lengths(call, q, k)):
             per_pair = _flops_per_pair(q.shape[-2], q, v, passes, call.argument("qv"))
             return [_variable_length(q, per_pair, band, *stated, call.argument("attention_chunk") or 0)]
-        if heads_first and q.ndim == 3 and (stated := _stated_lengths(call, q, k)):  # cuDNN's, on jagged tensors
-            return [_variable_length(q, _flops_per_pair(q.shape[-2], q, v, passes), band, *stated)]
         if not heads_first:
             q, k, v = (x.transpose(-2, -3) for x in (q, k, v))
-        # Only torch's own kernels read a bias as a mask. Where there are more keys than queries, they also align them.
+        # Only torch's own operators, which all have this word in their names, take a mask as a bias.
         mask = call.argument("attn_mask", "attn_bias", "bias") if "attention" in call.name else None
         top_left = heads_first or call.argument("custom_mask_type") == 1 or bool(call.argument("top_left"))
         return self.dense(q, k, v, None if mask is None else call.value(mask), band, passes, top_left)
@@ -66,14 +64,16 @@ class AttentionPricer:
         q, k, v = call.args[:3]
         rows, sizes = q.shape[0], (q.shape[2], k.shape[2])
         first_list = next(place for place, item in enumerate(block_mask) if isinstance(item, torch.Tensor))
-        lists = [call.value(item) for item in block_mask[first_list : first_list + 4]]
+        counts, indices, full_counts, full_indices = map(call.value, block_mask[first_list : first_list + 4])
         *_, height, width, allows = block_mask
         read = [call.value(buffer) for group in buffers for buffer in group]
-        device = lists[0].device
+        device = counts.device
 
         def scan(head: int) -> tiles.Scan:
-            mixed = _listed_blocks(*lists[:2], head, rows)
-            full = np.zeros_like(mixed) if lists[2] is None else _listed_blocks(*lists[2:], head, rows)
+            mixed = _listed_blocks(counts, indices, head, rows)
+            full = np.zeros_like(mixed)
+            if full_counts is not None:
+                full = _listed_blocks(full_counts, full_indices, head, rows)
             index = torch.full((1, 1, 1), head, device=device)
 
             def in_head(row: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -82,10 +82,10 @@ class AttentionPricer:
             return tiles.scan(tiles.function_tiles(in_head, full, mixed & ~full, (height, width), sizes, device))
 
         # All layers share a few block masks. Holding one keeps its address from passing to another.
-        key = operators.storage_of(lists[0]), rows, sizes
+        key = operators.storage_of(counts), rows, sizes
         if key not in self._flex_patterns:
-            self._flex_patterns[key] = self._patterns(scan, lists[0].shape[1], rows)
-            self._held.append(lists[0])
+            self._flex_patterns[key] = self._patterns(scan, counts.shape[1], rows)
+            self._held.append(counts)
         return _works(q, k, v, passes, self._flex_patterns[key])
 
     def _patterns(self, scan: Callable[[int], tiles.Scan], heads: int, rows: int) -> list[Pattern]:

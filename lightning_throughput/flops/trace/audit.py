@@ -121,8 +121,9 @@ class Audit:
             return
         owed = call.owed if call.has_formula else self._check_forward(call, outputs)
         for output in outputs or ():
-            if autograd.function_of(output.grad_fn) is call.function:
-                output.grad_fn.metadata[_OWED] = owed  # type: ignore[union-attr]
+            node: Any = output.grad_fn
+            if autograd.function_of(node) is call.function:
+                node.metadata[_OWED] = owed
 
     def open_backward(self, node: Any) -> None:
         call = FunctionCall(node.name(), is_backward=True)

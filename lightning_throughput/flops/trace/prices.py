@@ -15,14 +15,14 @@ from lightning_throughput.flops.trace.work import HiddenWorkError, Passes, Work
 
 
 def is_priced(op: Any) -> bool:
-    return _own_formula(op) is not None or operators.packet_of(op) in _flop_registry()
+    return _own_formula(op) is not None or _registered_formula(op) is not None
 
 
 def price(
     op: Any, args: Any, kwargs: dict[str, Any], out: Any, attention: AttentionPricer, value: Callable[[Any], Any]
 ) -> list[Work]:
     """Our formula comes first, since a library's own may count its recomputation, or all of a causal square."""
-    own, registered = _own_formula(op), _flop_registry().get(operators.packet_of(op))
+    own, registered = _own_formula(op), _registered_formula(op)
     with _hidden_on_failure(op.name()):
         if own is not None:
             try:
@@ -88,6 +88,10 @@ def _registered_work(flops: float, args: Any) -> list[Work]:
     if x is None or x.is_nested or not x.is_floating_point():
         return [Work(flops)]
     return [matmuls.linear(x, 0)._replace(flops=flops)]
+
+
+def _registered_formula(op: Any) -> Any:
+    return _flop_registry().get(operators.packet_of(op))
 
 
 @cache
