@@ -111,6 +111,27 @@ def test_custom_operators_inside_a_graph():
     assert_absent(mlp(), using(mystery), "tests::mystery")
 
 
+def test_two_matmuls_that_max_autotune_fuses():
+    """The input of a gated MLP gets the sum of two products as its gradient."""
+    step = torch.compile(lambda net, _: (net[0](X) * net[1](X)).sum(), mode="max-autotune")
+    flops = flops_of(mlp(), step, tokens(1, 1))
+    assert flops.model == flops.hardware == 12_288
+
+
+def test_an_unknown_operator_in_a_graph_must_be_seen_to_be_light():
+    def using(name, result_shape):
+        @torch.library.custom_op(f"tests::{name}", mutates_args=())
+        def op(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+            return a.new_zeros(result_shape)
+
+        op.register_fake(lambda a, b: a.new_zeros(result_shape))
+        return torch.compile(lambda net, _: op(X.detach(), X.detach() * 2).sum() + net(X).sum())
+
+    assert flops_of(mlp(), using("blend", (4, 16)), tokens(1, 1)).model == 12_288
+    assert flops_of(mlp(), using("group_norm_statistics", (4,)), tokens(1, 1)).model == 12_288
+    assert_absent(mlp(), using("summarise", (7, 3)), "tests::summarise")
+
+
 def per_layer():
     net = llama()
     for layer in net.model.layers:

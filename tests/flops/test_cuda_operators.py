@@ -15,6 +15,10 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def priced(op, out=None, **named):
+    return sum(work.flops for work in works_of(op, out, **named))
+
+
+def works_of(op, out=None, **named):
     """Arguments go by the schema's names, and are passed as the dispatcher would."""
     arguments = op._schema.arguments
     assert named.keys() <= {argument.name for argument in arguments}
@@ -22,7 +26,7 @@ def priced(op, out=None, **named):
     observer = Observer()
     observer.operator(op, args, {a.name: named[a.name] for a in arguments if a.kwarg_only and a.name in named}, out)
     assert not observer.unpriced
-    return sum(work.flops for work in observer.works)
+    return observer.works
 
 
 def qkv(*shape):
@@ -97,6 +101,23 @@ def test_low_precision_matmuls():
     assert (
         priced(aten._weight_int4pack_mm.default, empty(32, 64), self=empty(32, 16), mat2=empty(8)) == 2 * 32 * 16 * 64
     )
+
+
+def test_two_fp4_values_share_a_byte():
+    a, b = empty(32, 8, dtype=torch.float4_e2m1fn_x2), empty(4, 8, 64, dtype=torch.float4_e2m1fn_x2)
+    for work in (
+        *works_of(aten._scaled_mm.default, self=a, mat2=b[0]),
+        *works_of(aten._scaled_mm_v2.default, self=a, mat2=b[0]),
+        *works_of(aten._scaled_grouped_mm.default, self=a, mat2=b, offs=torch.arange(1, 5) * 8),
+    ):
+        assert (work.flops, work.bits) == (2 * 32 * 16 * 64, 4)
+
+
+def test_matmuls_that_accumulate_into_another_type():
+    a, b, total = empty(3, 32, 16), empty(3, 16, 64), empty(32, 64, dtype=torch.float32)
+    (work,) = works_of(aten.addmm.dtype, self=total, mat1=a[0], mat2=b[0], out_dtype=torch.float32)
+    assert (work.flops, work.bits) == (2 * 32 * 16 * 64, 16)
+    assert priced(aten.bmm.dtype, self=a, mat2=b, out_dtype=torch.float32) == 3 * 2 * 32 * 16 * 64
 
 
 def test_attention_inside_a_wrapper_of_the_random_state():

@@ -184,6 +184,29 @@ def test_layers(net, step, expected):
     assert flops.model == flops.palm == flops.hardware == expected
 
 
+def complex_needing_grad(*shape):
+    return torch.randn(shape, dtype=torch.complex64, requires_grad=True)
+
+
+@pytest.mark.parametrize("without_grad", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        (lambda: complex_needing_grad(3, 4) @ complex_needing_grad(4, 5), 8 * 3 * 4 * 5),
+        (lambda: F.linear(complex_needing_grad(3, 4), complex_needing_grad(5, 4)), 8 * 3 * 4 * 5),
+        (lambda: torch.fft.fft(complex_needing_grad(3, 64)), 3 * 5 * 64 * 6),
+        (lambda: torch.fft.rfft2(needing_grad(3, 8, 16)), 3 * 2.5 * 128 * 7),
+        (lambda: torch.fft.irfft(complex_needing_grad(3, 33)), 3 * 2.5 * 64 * 6),
+    ],
+)
+def test_complex_numbers_and_fourier_transforms(work, expected, without_grad):
+    def step(net, batch):
+        with without_grad():
+            work()
+
+    assert flops_of(None, step, tokens(1, 1)).model == expected
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_embeddings_cost_nothing(tied):
     net = nn.Sequential(nn.Embedding(100, 16), nn.Linear(16, 100, bias=False))

@@ -24,7 +24,9 @@ def sum_with_product(call: Call) -> list[Work]:
 
 @operator("inductor", "_mm_plus_mm")
 def sum_of_two_products(call: Call) -> list[Work]:
-    return [matmuls.product(*call.args[:2]), matmuls.product(*call.args[2:4])]
+    """`max-autotune` makes it, and passes the operands under other names than the schema's."""
+    a, b, c, d, *_ = call.named.values()
+    return [matmuls.product(a, b), matmuls.product(c, d)]
 
 
 @operator("aten", "matmul_backward")

@@ -1,0 +1,46 @@
+"""Before torch 2.10, observing and compiling exclude each other. On a newer torch, only its version is changed."""
+
+import pytest
+import torch
+from torch._dynamo import eval_frame
+from torch._dynamo.utils import counters
+
+from lightning_throughput._torch import compiler, dispatch
+from tests.flops.observing import observe
+from tests.flops.test_prices import mlp, through
+from tests.helpers import Module, fit, flops_of, tokens
+
+
+@pytest.fixture(autouse=True)
+def old_torch(monkeypatch):
+    if compiler.tolerates_dispatch_modes():
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
+    torch.compiler.reset()
+    counters.clear()
+    monkeypatch.setattr(eval_frame, "cached_backends", {})
+
+
+def test_an_uncompiled_model_has_its_flops():
+    assert flops_of(mlp(), through(4, 16), tokens(1, 1)).model == 12_288
+    assert dispatch.why_not_observe() is None
+
+
+def test_a_compiled_model_is_left_alone_and_keeps_its_counts():
+    modes = []
+
+    def backend(graph, inputs):
+        return lambda *args: modes.append(torch._C._len_torch_dispatch_stack()) or graph(*args)
+
+    run = fit(Module(torch.compile(mlp(), backend=backend), through(4, 16)), [tokens(2, 3)] * 5)
+    (message,) = run.warnings
+    assert "torch 2.10" in message and "flops=" in message
+    assert (modes, counters["stats"]["unique_graphs"]) == ([0] * 5, 1)
+    assert run.log["seen/samples"][-1] == 10 and not run.log["seen/flops"]
+
+
+def test_a_step_that_is_the_first_to_compile():
+    def work():
+        assert torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (torch.ones(2),)).tolist() == [2, 2]
+
+    (name,) = observe(work).hidden
+    assert "torch.compile" in name and "2.10" in dispatch.why_not_observe()
