@@ -19,8 +19,6 @@ from lightning_throughput.patching import Patches, SharedPatches
 
 _C: Any = torch._C
 
-COMPILED_ON_OLD_TORCH = "torch.compile (which cannot be observed before torch 2.10)"
-
 
 def report(listener: Listener, patches: Patches) -> None:
     _torch_patches.keep_for(patches)
@@ -30,7 +28,7 @@ def report(listener: Listener, patches: Patches) -> None:
 
 
 def _patch_torch(patches: Patches) -> None:
-    from torch._dynamo.eval_frame import OptimizeContext
+    from torch._dynamo import eval_frame
     from torch._inductor.output_code import CompiledFxGraph
 
     patches.replace(CompiledFxGraph, "__call__", _reporting_graph(CompiledFxGraph.__call__))
@@ -42,7 +40,7 @@ def _patch_torch(patches: Patches) -> None:
     for launcher in triton.launchers():
         patches.replace(launcher, "run", _reporting_kernel(launcher.run))
     if not compiler.tolerates_dispatch_modes():
-        patches.replace(OptimizeContext, "__init__", _leaving_first(OptimizeContext.__init__))
+        patches.replace(eval_frame, "_maybe_set_eval_frame", _leaving_first(eval_frame._maybe_set_eval_frame))
 
 
 _torch_patches = SharedPatches(_patch_torch)
@@ -140,16 +138,19 @@ def _reporting_replay(replay: Callable[..., Any]) -> Callable[..., Any]:
     return reported_replay
 
 
-def _leaving_first(init: Callable[..., None]) -> Callable[..., None]:
-    """For the first `torch.compile` of a process, if it comes within a step, as that of flex attention does."""
+def _leaving_first(set_eval_frame: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Each call of a compiled function begins by handing Python's frames to Dynamo. The mode leaves just before.
 
-    def init_unwatched(context: Any, *args: Any, **kwargs: Any) -> None:
-        if mode := mode_on_stack():
-            mode.listener.unseen(COMPILED_ON_OLD_TORCH)
+    That anything was passed to `torch.compile` would say too little: many libraries do so when they are imported.
+    """
+
+    def set_unwatched(callback: Any) -> Any:
+        if callable(callback) and (mode := mode_on_stack()):
+            mode.listener.unseen("torch.compile (which cannot be observed before torch 2.10)")
             mode.remove()
-        init(context, *args, **kwargs)
+        return set_eval_frame(callback)
 
-    return init_unwatched
+    return set_unwatched
 
 
 def _unwatched_new(new: Callable[..., Any]) -> Callable[..., Any]:

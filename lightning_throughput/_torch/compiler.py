@@ -49,8 +49,11 @@ def is_tracing() -> bool:
 
 def tolerates_dispatch_modes() -> bool:
     """Under a mode, torch 2.9 compiles a model again, and older releases run it uncompiled or raise."""
-    release = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    return release >= (2, 10)
+    return release() >= (2, 10)
+
+
+def release() -> tuple[int, ...]:
+    return tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 @contextmanager

@@ -29,18 +29,19 @@ _CONTROL_FLOW = {"cond", "while_loop", "scan", "map_impl", "invoke_subgraph"}
 
 
 def why_not_observe() -> str | None:
-    """The cause, if observing a step now would disturb it. The answer can change once something is compiled."""
-    if compiler.tolerates_dispatch_modes() or not compiler.is_in_use():
-        return None
-    return f"observing a step would disturb torch.compile before torch 2.10, and this is {torch.__version__}"
+    """The cause, if no step can be observed.
+
+    Compiled code on torch 2.6 to 2.9 is no such cause, since only a step can show that it runs any. The mode then
+    leaves before that code begins, and the listener is told that it went unseen.
+    """
+    if compiler.release() < (2, 6):
+        return f"observing a step needs torch 2.6 or newer, and this is {torch.__version__}"
+    return None
 
 
 def watch(listener: Listener, patches: Patches) -> None:
     """Tell the listener of all work in this thread, and in its backward passes, until the patches are undone."""
     check_names()
-    if why_not_observe():
-        listener.unseen(bypasses.COMPILED_ON_OLD_TORCH)
-        return
     compiler.keep_dynamo_out()
     bypasses.report(listener, patches)
     watcher = _Watcher(listener)
@@ -64,6 +65,8 @@ def unwatched() -> Any:
 
 def check_names() -> None:
     """Fail before the step if this torch lacks a name, since inside an operator a failure would be the step's."""
+    if cause := why_not_observe():
+        raise RuntimeError(cause)
     with compiler.dynamo_paused():
         compiler.is_tracing()
     _ = torch.ops.aten.mm.default._op_dk, _C._AutoDispatchBelowADInplaceOrView, _C._DisableTorchDispatch

@@ -171,7 +171,7 @@ class _Weightless(dispatch.DispatchMode):
             meta_args, meta_kwargs = operators.tree_map(_on_meta, (args, kwargs))
             shapes = func(*meta_args, **meta_kwargs)
         except Exception:  # its shape depends on values, or it has no meta kernel
-            return func(*args, **kwargs)
+            return func(*operators.tree_map(_solid, args), **kwargs)
         outputs = operators.tensors_in(shapes)
         only_shapes = any(tensor.is_floating_point() for tensor in ghosts) or any(
             tensor.numel() > _LARGEST_REAL_TENSOR for tensor in (*outputs, *ghosts)
@@ -189,6 +189,13 @@ def _on_meta(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def _solid(value: Any) -> Any:
+    """Some real kernels refuse a ghost's strides."""
+    if isinstance(value, torch.Tensor) and _is_ghost(value) and value.numel() <= _LARGEST_REAL_TENSOR:
+        return value.contiguous()
+    return value
 
 
 def _stand_in(value: Any) -> Any:

@@ -102,6 +102,15 @@ def test_causal_conv1d(run):
     assert price_of(run, "causal_conv1d", "DaoAILab", backward, (), x, kernel, None, x, out)[0] == 4 * 32 * 20
 
 
+def test_the_grouped_matmul_that_transformers_falls_back_on(run):
+    pytest.importorskip("transformers.integrations.moe")
+    if not hasattr(torch.ops.transformers, "grouped_mm_fallback"):
+        pytest.skip("this release has none")
+    experts = run(lambda *args: torch.ops.transformers.grouped_mm_fallback(*args))
+    ends = torch.tensor([2, 6], dtype=torch.int32)
+    assert priced(lambda: experts(trained(6, 32), weight(2, 32, 48), ends).sum().backward()).model == 3 * LINEAR
+
+
 def test_xformers(run):
     arguments = (
         "Tensor query, Tensor key, Tensor value, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, bool is_causal, "

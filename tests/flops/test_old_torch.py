@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo import eval_frame
 from torch._dynamo.utils import counters
 
 from lightning_throughput._torch import compiler, dispatch
@@ -14,13 +13,13 @@ from tests.helpers import Module, fit, flops_of, tokens
 @pytest.fixture(autouse=True)
 def old_torch(monkeypatch):
     if compiler.tolerates_dispatch_modes():
-        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1"))
+        monkeypatch.setattr(compiler, "release", lambda: (2, 9))
     torch.compiler.reset()
     counters.clear()
-    monkeypatch.setattr(eval_frame, "cached_backends", {})
 
 
 def test_an_uncompiled_model_has_its_flops():
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))  # as some library may have done
     assert flops_of(mlp(), through(4, 16), tokens(1, 1)).model == 12_288
     assert dispatch.why_not_observe() is None
 
@@ -38,9 +37,17 @@ def test_a_compiled_model_is_left_alone_and_keeps_its_counts():
     assert run.log["seen/samples"][-1] == 10 and not run.log["seen/flops"]
 
 
-def test_a_step_that_is_the_first_to_compile():
+@pytest.mark.skipif(compiler.tolerates_dispatch_modes(), reason="a newer torch does not let a mode leave there")
+def test_an_operator_that_compiles_for_itself():
     def work():
         assert torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (torch.ones(2),)).tolist() == [2, 2]
 
     (name,) = observe(work).hidden
-    assert "torch.compile" in name and "2.10" in dispatch.why_not_observe()
+    assert "torch.compile" in name
+
+
+def test_before_torch_2_6_nothing_is_observed(monkeypatch):
+    monkeypatch.setattr(compiler, "release", lambda: (2, 5))
+    run = fit(Module(mlp(), through(4, 16)), [tokens(2, 3)] * 4)
+    (message,) = run.warnings
+    assert "torch 2.6" in message and run.log["seen/samples"][-1] == 8 and not run.log["seen/flops"]

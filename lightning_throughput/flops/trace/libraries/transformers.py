@@ -7,5 +7,5 @@ from lightning_throughput.flops.trace.work import Work
 
 @operator("transformers", "grouped_mm_fallback", "grouped_mm_fallback_backward")
 def grouped_product(call: Call) -> list[Work]:
-    work = matmuls.grouped_product(*call.args[-3:])
+    work = matmuls.grouped_product(call.named["input"], call.named["weight"], call.named["offs"])
     return [matmuls.times(work, 2) if "backward" in call.name else work]
