@@ -139,7 +139,7 @@ def _model_class(config: Any, transformers: Any) -> Any:
             return getattr(transformers, name)
     heads = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"]
     for head in heads[3:] if getattr(config, "is_decoder", False) else heads:
-        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING")):
+        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{head}_MAPPING", {})):
             return mapping[type(config)]
     if type(config) not in transformers.MODEL_MAPPING:
         raise ValueError(f"transformers has no model for {type(config).__name__}")

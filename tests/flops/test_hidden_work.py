@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import register_flop_formula
 
 from tests.flops.test_prices import mlp, needing_grad
-from tests.helpers import Module, fit, flops_of, tokens
+from tests.helpers import Module, fit, flops_of, step_flops, tokens
 
 
 def define(name):
@@ -82,6 +82,34 @@ def test_a_raw_kernel(trained):
     net = mlp()
     net[1].requires_grad_(trained)
     assert_absent(net, step, "RawKernel")
+
+
+@pytest.mark.parametrize("remedy", [{"flops": lambda batch: 12_288}, {"flops_per_token": 3_072}])
+def test_the_remedies_that_need_no_operator(remedy):
+    def step(net, batch):
+        return RawKernel.apply(net[0](needing_grad(4, 16)), net[1].weight).sum()
+
+    run = fit(Module(mlp(), step), [tokens(2, 2)] * 4, **remedy)
+    assert not run.warnings and step_flops(run) == [12_288] * 4
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_formula_of_zero_declares_an_operator_light(compiled):
+    name = f"attention_sink_{compiled}".lower()
+
+    @torch.library.custom_op(f"tests::{name}", mutates_args=())
+    def op(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    op.register_fake(torch.empty_like)
+    call = torch.compile(lambda x: op(x), fullgraph=True) if compiled else op
+
+    def step(net, batch):
+        return net(call(torch.ones(4, 16))).sum()
+
+    assert_absent(mlp(), step, name)
+    register_flop_formula(getattr(torch.ops.tests, name))(lambda *_, **__: 0)
+    assert flops_of(mlp(), step, tokens(1, 1)).model == 10_240
 
 
 def test_a_raw_kernel_on_a_tied_embedding():

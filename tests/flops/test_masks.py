@@ -79,9 +79,9 @@ def test_a_padded_batch_takes_a_few_operators():
     assert pairs == 4 * 2000 * 2001 / 2 and operators.count <= 12
 
 
-def test_a_dense_mask_of_128k_tokens(monkeypatch):
-    """Each row is the one before it, moved by one, so that 16 GiB of mask take 256 KiB. That makes it anti-causal."""
-    length = LONG // 8  # with tiles an eighth as wide, the grid is that of 128k tokens, and is read in a second
+def test_a_dense_mask_with_as_many_tiles_as_128k_tokens_have(monkeypatch):
+    """Each row is the one before it, moved by one, so that the mask itself takes no memory. It is a triangle."""
+    length = LONG // 8
     monkeypatch.setattr(tiles, "_SIDE", 16)
     mask = (torch.arange(2 * length) < length).as_strided((1, 1, length, length), (0, 0, 1, 1))
     pairs, operators = price_dense(mask)
@@ -111,6 +111,12 @@ def test_blocks_that_a_block_mask_leaves_out_do_not_count():
     on_the_diagonal = torch.arange(4, dtype=torch.int32).view(1, 1, 4, 1).expand(1, 1, 4, 4)
     block_mask = BlockMask.from_kv_blocks(torch.ones(1, 1, 4, dtype=torch.int32), on_the_diagonal)
     assert price_flex(block_mask, 512)[0] == 4 * 128 * 128
+
+
+def test_a_list_of_blocks_that_is_shorter_than_the_row():
+    only_the_first = torch.zeros(1, 1, 4, 1, dtype=torch.int32)
+    block_mask = BlockMask.from_kv_blocks(torch.ones(1, 1, 4, dtype=torch.int32), only_the_first)
+    assert price_flex(block_mask, 512)[0] == 512 * 512  # the keys that no query sees are taken for padding
 
 
 @pytest.mark.parametrize("length", [100, 300])

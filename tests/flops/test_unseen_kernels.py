@@ -249,6 +249,37 @@ def test_light_native_kernels_and_idle_weights_hide_nothing():
     assert (seen.model, seen.remarks) == (3 * PASS, {})
 
 
+def test_learned_tokens_that_are_only_joined_to_the_input():
+    registers, layer = weight(1, 2, 8), nn.Linear(8, 8)
+    seen = priced(lambda: layer(torch.cat([registers.expand(2, -1, -1), trained(2, 1, 8)], 1)).sum().backward())
+    assert seen.model == 3 * PASS
+
+
+def test_a_norm_with_a_square_weight_is_not_taken_for_a_matmul():
+    class FusedNorm(torch.autograd.Function):
+        forward = staticmethod(lambda context, x, w: torch.empty_like(x))
+
+    norm = nn.LayerNorm((8, 8))
+    norm.forward = lambda x: FusedNorm.apply(x, norm.weight)
+    assert observe(lambda: norm(torch.zeros(6, 8, 8))).hidden == ["FusedNorm"]
+
+
+def test_functions_of_the_new_style_and_under_vmap():
+    class Product(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x, w: x @ w)
+        setup_context = staticmethod(lambda context, inputs, output: context.save_for_backward(*inputs))
+
+        @staticmethod
+        def backward(context, gradient):
+            x, w = context.saved_tensors
+            return gradient @ w.T, x.T @ gradient
+
+    for apply, shape in ((Product.apply, (6, 8)), (torch.vmap(Product.apply, (0, None)), (2, 3, 8))):
+        seen = priced(lambda: apply(trained(*shape), weight(8, 8)).sum().backward())  # noqa: B023
+        assert (seen.model, seen.recomputed) == (3 * PASS, 0)
+
+
 def test_a_cuda_graph_that_the_step_replays(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
     (name,) = observe(lambda: torch.cuda.CUDAGraph.replay(None)).hidden

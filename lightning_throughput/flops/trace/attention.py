@@ -67,13 +67,13 @@ class AttentionPricer:
         counts, indices, full_counts, full_indices = map(call.value, block_mask[first_list : first_list + 4])
         *_, height, width, allows = block_mask
         read = [call.value(buffer) for group in buffers for buffer in group]
-        device = counts.device
+        device, key_blocks = counts.device, math.ceil(sizes[1] / width)
 
         def scan(head: int) -> tiles.Scan:
-            mixed = _listed_blocks(counts, indices, head, rows)
+            mixed = _listed_blocks(counts, indices, head, rows, key_blocks)
             full = np.zeros_like(mixed)
             if full_counts is not None:
-                full = _listed_blocks(full_counts, full_indices, head, rows)
+                full = _listed_blocks(full_counts, full_indices, head, rows, key_blocks)
             index = torch.full((1, 1, 1), head, device=device)
 
             def in_head(row: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -100,12 +100,12 @@ class AttentionPricer:
         return [pattern(head) for head in range(heads)]
 
 
-def _listed_blocks(counts: torch.Tensor, indices: torch.Tensor, head: int, rows: int) -> np.ndarray:
+def _listed_blocks(counts: torch.Tensor, indices: torch.Tensor, head: int, rows: int, key_blocks: int) -> np.ndarray:
     """From each query block's list of key blocks to bool[rows, query blocks, key blocks]."""
     count, index = counts[:, head].cpu().numpy(), indices[:, head].cpu().numpy()
     row, down, place = np.nonzero(np.arange(index.shape[-1]) < count[..., None])
     across = index[row, down, place]
-    listed = np.zeros((*count.shape, max(index.shape[-1], across.max(initial=0) + 1)), bool)
+    listed = np.zeros((*count.shape, max(key_blocks, across.max(initial=0) + 1)), bool)
     listed[row, down, across] = True
     return np.broadcast_to(listed, (rows, *listed.shape[1:]))
 

@@ -62,9 +62,9 @@ class FunctionCall:
 
     def owning_layer(self) -> str:
         """The module that is running, if the weights are its own. Only then is a matmul a safe guess."""
-        if self.module is not None and self.weights.keys() <= self.module.own.keys():
-            return self.module.name
-        return ""
+        if self.module is None or unknown.sounds_light(self.name):
+            return ""
+        return self.module.name if self.weights.keys() <= self.module.own.keys() else ""
 
     def forward_hides_work(self, outputs: list[Any]) -> bool:
         if self.unpriced:

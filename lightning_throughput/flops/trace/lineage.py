@@ -110,7 +110,7 @@ class Lineage:
         meets_activation = not all(sources) and not carried
         used = taken if access.priced or meets_activation else NONE
         for weight in taken:
-            weight.read |= access.name not in COPIES
+            weight.read |= not (carried and access.name in COPIES)
             weight.used |= weight in used
 
         read = [operators.storage_of(tensor) for tensor in access.reads if fill is None]

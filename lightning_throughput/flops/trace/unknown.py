@@ -43,19 +43,22 @@ def may_hide_work(op: Any, inputs: list[Any], outputs: list[Any], takes_weights:
         return sounds_heavy(name)
     if takes_weights or looks_heavy(name, inputs, outputs):
         return True
-    return compiled and not _SOUNDS_LIGHT.search(name) and not _is_elementwise(inputs, outputs)
+    return compiled and not sounds_light(name) and not _is_elementwise(inputs, outputs)
 
 
 def sounds_heavy(name: str) -> bool:
-    return bool(_SOUNDS_HEAVY.search(name)) and not _ONLY_SOUNDS_SO.search(name)
+    """`name` is an operator's or a class's."""
+    return bool(_SOUNDS_HEAVY.search(_words(name))) and not _ONLY_SOUNDS_SO.search(name)
+
+
+def sounds_light(name: str) -> bool:
+    return bool(_SOUNDS_LIGHT.search(_words(name))) and not sounds_heavy(name)
 
 
 def looks_heavy(name: str, inputs: list[Any], outputs: list[Any]) -> bool:
-    """`name` is an operator's or a class's."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("mat_mul", "matmul")
     if sounds_heavy(name):
         return True
-    if _SOUNDS_LIGHT.search(name):
+    if sounds_light(name):
         return False
     operands, results = matrices(inputs), matrices(outputs)
     return _takes_q_k_v(operands) or _gives_a_product(operands, results)
@@ -65,6 +68,10 @@ def matrices(tensors: list[Any]) -> list[Any]:
     """Those that could be operands of a matmul, which indices and masks cannot."""
     not_numbers = (torch.int32, torch.int64, torch.bool)
     return [x for x in tensors if x.ndim >= 2 and x.dtype not in not_numbers and not x.is_nested]
+
+
+def _words(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("mat_mul", "matmul")
 
 
 def _takes_q_k_v(operands: list[Any]) -> bool:
