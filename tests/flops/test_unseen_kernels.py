@@ -168,6 +168,14 @@ def test_a_frozen_teacher_that_multiplies_outside_torch():
     assert priced(lambda: Teacher(8, 8).requires_grad_(False)(torch.zeros(6, 8))).model == PASS
 
 
+def test_a_cast_whose_schema_calls_it_a_view():
+    """Under inference_mode, and inside a tensor subclass, `to` arrives whole."""
+    layer = nn.Linear(8, 8)
+    layer.forward = lambda x: NativeMatmul.apply(x, layer.weight.to(x.dtype))
+    with torch.inference_mode():
+        assert priced(lambda: layer(torch.zeros(6, 8, dtype=torch.bfloat16))).model == PASS
+
+
 def test_a_head_tied_to_the_embedding_in_evaluation():
     net = nn.Sequential(nn.Embedding(50, 8), Fused(8, 50))
     net[1].weight = net[0].weight

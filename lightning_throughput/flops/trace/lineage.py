@@ -90,7 +90,10 @@ class Lineage:
                 if not _READS_WHAT_IT_WRITES.search(name):
                     tensors = [tensor for tensor in tensors if not self.is_blank(tensor)]
             reads += tensors
-        return Access(name, reads, writes, results, priced, operators.is_view(op))
+        is_view = operators.is_view(op)
+        if is_view and reads and results and operators.storage_of(results[0]) != operators.storage_of(reads[0]):
+            name, is_view = "clone", False  # `to`, `reshape` and `contiguous` are views only when they can be
+        return Access(name, reads, writes, results, priced, is_view)
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         return operators.storage_of(tensor) in self._blanks
