@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 from lightning_throughput.flops.trace.observer import Observer
 from tests.flops.test_prices import PAIR, K, Q
@@ -14,6 +15,10 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def priced(op, out=None, **named):
+    return sum(work.flops for work in works_of(op, out, **named))
+
+
+def works_of(op, out=None, **named):
     """Arguments go by the schema's names, and are passed as the dispatcher would."""
     arguments = op._schema.arguments
     assert named.keys() <= {argument.name for argument in arguments}
@@ -21,7 +26,7 @@ def priced(op, out=None, **named):
     observer = Observer()
     observer.operator(op, args, {a.name: named[a.name] for a in arguments if a.kwarg_only and a.name in named}, out)
     assert not observer.unpriced
-    return sum(work.flops for work in observer.works)
+    return observer.works
 
 
 def qkv(*shape):
@@ -72,8 +77,8 @@ def test_torchs_variable_length_attention():
 
 
 def test_flex_attention_backward():
-    q, blocks = empty(1, 2, 16, 8), torch.ones(1, 1, 1)
-    block_mask = (16, 16, blocks, 128, 128, lambda b, h, q, k, window: (q >= k) & (q - k < window))
+    q, blocks = empty(1, 2, 16, 8), create_block_mask(lambda b, h, q, k: q >= k, None, None, 16, 16, device="cpu")
+    block_mask = (*blocks.as_tuple()[:-1], lambda b, h, q, k, window: (q >= k) & (q - k < window))
     observer = Observer()
     args = (q, q, q, q, None, q, None, None, None, block_mask, 1.0, {}, (), (torch.tensor(4),))
     observer.operator(torch.ops.higher_order.flex_attention_backward, args, {}, None)
@@ -96,6 +101,23 @@ def test_low_precision_matmuls():
     assert (
         priced(aten._weight_int4pack_mm.default, empty(32, 64), self=empty(32, 16), mat2=empty(8)) == 2 * 32 * 16 * 64
     )
+
+
+def test_two_fp4_values_share_a_byte():
+    a, b = empty(32, 8, dtype=torch.float4_e2m1fn_x2), empty(4, 8, 64, dtype=torch.float4_e2m1fn_x2)
+    for work in (
+        *works_of(aten._scaled_mm.default, self=a, mat2=b[0]),
+        *works_of(aten._scaled_mm_v2.default, self=a, mat2=b[0]),
+        *works_of(aten._scaled_grouped_mm.default, self=a, mat2=b, offs=torch.arange(1, 5) * 8),
+    ):
+        assert (work.flops, work.bits) == (2 * 32 * 16 * 64, 4)
+
+
+def test_matmuls_that_accumulate_into_another_type():
+    a, b, total = empty(3, 32, 16), empty(3, 16, 64), empty(32, 64, dtype=torch.float32)
+    (work,) = works_of(aten.addmm.dtype, self=total, mat1=a[0], mat2=b[0], out_dtype=torch.float32)
+    assert (work.flops, work.bits) == (2 * 32 * 16 * 64, 16)
+    assert priced(aten.bmm.dtype, self=a, mat2=b, out_dtype=torch.float32) == 3 * 2 * 32 * 16 * 64
 
 
 def test_attention_inside_a_wrapper_of_the_random_state():
