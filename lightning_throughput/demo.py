@@ -96,7 +96,7 @@ def small_llama(width: int, layers: int) -> torch.nn.Module:
 
 def _pretrained(name: str) -> tuple[Any, Callable[[str], list[int]]]:
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).float()
     except Exception as error:
         sys.exit(f"lightning-throughput: {name} cannot be loaded as a causal language model: {error}")
     try:

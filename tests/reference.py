@@ -1,5 +1,7 @@
 """A count of FLOPs that shares no code with the package: torch's own counter, with attention written out."""
 
+import math
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
@@ -10,11 +12,20 @@ def _convolution_backward(out, x, weight, _bias, _stride, _padding, _dilation, t
     return conv_flop_count(x, weight, out, transposed) * sum(wanted[:2])
 
 
+def _fft(flops_per_stage):
+    return lambda x, axes, *_, **__: flops_per_stage * math.prod(x) * math.log2(math.prod(x[axis] for axis in axes))
+
+
+_FORMULAS = {
+    torch.ops.aten.convolution_backward: _convolution_backward,
+    torch.ops.aten._fft_c2c: _fft(5),
+    torch.ops.aten._fft_r2c: _fft(2.5),
+}
+
+
 def reference_flops(work):
     """It takes the full square of attention, so compare it with `mfu_palm`."""
-    counter = FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
-    )
+    counter = FlopCounterMode(display=False, custom_mapping=_FORMULAS)
     counter.mod_tracker = _NoModules()
     with sdpa_kernel(SDPBackend.MATH), counter:
         work()

@@ -19,16 +19,6 @@ def node_counter() -> Callable[[], int]:
     return _C._autograd._get_sequence_nr
 
 
-def creation_order(node: Any) -> int:
-    return node._sequence_nr()
-
-
-def custom_function(node: Any) -> type | None:
-    """The `autograd.Function` that a node belongs to, unless it is one of torch's own."""
-    function = getattr(node, "_forward_cls", None)
-    return None if function is None or function.__module__.startswith("torch.") else function
-
-
 def first_input_shape(node: Any) -> tuple[int, ...]:
     source, index = node.next_functions[0]
     return tuple(source._input_metadata[index].shape)
@@ -36,34 +26,26 @@ def first_input_shape(node: Any) -> tuple[int, ...]:
 
 def saved_tensor(node: Any, name: str) -> torch.Tensor | None:
     """None if the tensor was not saved, or if fetching it would run a hook, such as checkpointing's recomputation."""
-    if getattr(node, f"_raw_saved_{name}").unpack_hook is not None:
+    if _has_hook(getattr(node, f"_raw_saved_{name}")):
         return None
     return getattr(node, f"_saved_{name}")
 
 
 def saved_tensors(node: Any, name: str) -> list[torch.Tensor]:
     """As `saved_tensor`, for a list. Empty if any of them cannot be had."""
-    if any(raw.unpack_hook is not None for raw in getattr(node, f"_raw_saved_{name}")):
+    if any(map(_has_hook, getattr(node, f"_raw_saved_{name}"))):
         return []
     tensors = getattr(node, f"_saved_{name}")
     return [] if any(tensor is None for tensor in tensors) else list(tensors)
 
 
+def _has_hook(saved: Any) -> bool:
+    return getattr(saved, "unpack_hook", None) is not None  # before torch 2.10 there is no way to ask
+
+
 def saved_integer(node: Any, name: str) -> int:
     value = getattr(node, f"_saved_{name}")
     return value - 2**64 if value >= 2**63 else value  # negative numbers come back unsigned
-
-
-def differentiable_inputs(node: Any) -> list[tuple[int, Any]]:
-    """For each input of a node's forward: its number of axes, and the leaf that it is a cast or view of, if any."""
-    inputs = []
-    for source, index in node.next_functions:
-        if source is not None:
-            axes = len(source._input_metadata[index].shape)
-            while source.name().startswith(("ToCopy", "TBackward", "Transpose", "Permute", "View", "Clone")):
-                source = source.next_functions[0][0]
-            inputs.append((axes, getattr(source, "variable", None)))
-    return inputs
 
 
 def is_rerunning_forward(node: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_throughput._torch import compiler
+from lightning_throughput._torch import compiler, dispatch
 from lightning_throughput.counting.counter import Counter
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.hints import model_hints
@@ -333,10 +333,13 @@ class Monitor:
     def _make_predictor(self) -> Predictor | None:
         if self._options.flops or self._options.flops_per_token:
             return None
+        if cause := dispatch.why_not_observe():
+            self._messages.say("FLOPs and MFU are absent", f"{cause}. Pass flops= or flops_per_token=")
+            return None
         return Predictor(self._job.model, self._speedup, self._machine.host_seconds, self._messages)
 
     def _speedup(self, bits: int) -> float:
-        return self._device.peak.fp8_speedup if self._device.peak and bits == 8 else 1.0
+        return self._device.peak.speedup(bits) if self._device.peak else 1.0
 
     def _make_recorder(self) -> Recorder:
         clock = self._machine.clock(self._job.device)

@@ -47,7 +47,7 @@ def test_without_nvml_the_name_is_torchs(monkeypatch):
 def test_a_measured_peak_is_the_fastest_matmul_and_draws_no_random_number(time, monkeypatch):
     seconds = iter([9, 4, 2, 3] + [5] * 99)
     monkeypatch.setattr(torch, "mm", lambda *args, **kwargs: time.spend(next(seconds)))
-    monkeypatch.setattr("lightning_throughput.hardware.device.clock_for", time.clock)
+    monkeypatch.setattr("lightning_throughput.hardware.measure.HostClock", lambda: time.clock(None))
     state = torch.get_rng_state()
     assert find_device(torch.device("cpu"), "measure", False).peak.flops == 1024**3
     assert torch.equal(state, torch.get_rng_state())

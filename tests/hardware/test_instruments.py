@@ -72,5 +72,6 @@ def test_a_cpus_peak_is_one_cores_times_its_threads(four_threads, monkeypatch):
 
 def test_without_a_second_process_all_threads_are_timed_here(four_threads, monkeypatch, time):
     monkeypatch.setattr(sys, "executable", "/no/such/python")
+    monkeypatch.setattr(measure, "HostClock", lambda: time.clock(None))
     monkeypatch.setattr(torch, "mm", lambda *args, **kwargs: time.spend(2))
     assert measure.measure_peak(torch.device("cpu"), False).flops == 1024**3

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -22,12 +23,24 @@ class ReadingObserver(Observer):
         self.read: set[int] = set()
 
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
-        self.read.update(map(operators.storage_of, operators.tensors_in(args)))
+        self._note(args)
         super().operator(op, args, kwargs, out)
 
     def compiled_graph(self, source: str, inputs: list[Any]) -> None:
-        self.read.update(map(operators.storage_of, operators.tensors_in(inputs)))
+        self._note(inputs)
         super().compiled_graph(source, inputs)
+
+    def triton_kernel(self, launch: Any, inside: Any) -> None:
+        self._note(launch.arguments)
+        super().triton_kernel(launch, inside)
+
+    def forward_began(self, function: type, args: Any, kwargs: Any) -> None:
+        self._note(args)
+        super().forward_began(function, args, kwargs)
+
+    def _note(self, values: Any) -> None:
+        with suppress(Exception):  # we are inside the user's step
+            self.read.update(map(operators.storage_of, operators.tensors_in(values)))
 
 
 class BatchUse:

@@ -22,6 +22,8 @@ from lightning_throughput.flops.predict.strides import Convolution
 from lightning_throughput.flops.predict.total import Estimate, FlopTotal
 from lightning_throughput.flops.predict.trainable import TrainableWeights
 from lightning_throughput.flops.trace.observer import Observer
+from lightning_throughput.flops.trace.work import Work
+from lightning_throughput.hardware.precision import speedup_in_16_bits
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.probes.layers import Layer, find_layers
@@ -38,7 +40,8 @@ class Observations(NamedTuple):
 
     steps: int = 0
     spread: float = 0.0
-    float32_share: float = 0.0
+    float32_share: float = 0.0  # of the FLOPs
+    float32_speedup: float = 1.0  # the most that those could gain in 16 bits
 
 
 @dataclass(slots=True)
@@ -87,7 +90,7 @@ class Predictor:
         self._running: _Running | None = None
         self._is_attached = self._is_blind = False
         self._expects_documents = False
-        self._float32_share = 0.0
+        self._float32 = 0.0, 1.0
 
     def close(self) -> None:
         self._watching.undo()
@@ -190,7 +193,7 @@ class Predictor:
 
     def observations(self, steps: int) -> Observations:
         spread = max((model.spread for model in self._cost_models.values()), default=0.0)
-        return Observations(steps, spread, self._float32_share)
+        return Observations(steps, spread, *self._float32)
 
     def _cost_model(self) -> CostModel:
         fingerprint = self._trainable.fingerprint()
@@ -238,7 +241,7 @@ class Predictor:
             model.has_seen_documents |= observer.attention.packed and any(grid.is_packed for grid in grids)
             self.total.retry()
             if step.is_whole:
-                self._float32_share = sum(work.flops for work in works if work.bits == 32) / max(rows.cost.model, 1)
+                self._float32 = _in_float32(works)
             if schedule.last_observed == schedule.batches - 1 and model.varies_inside_the_step():
                 schedule.want_next()
         schedule.end_observation(is_new, compiled)
@@ -267,3 +270,12 @@ class Predictor:
         finally:
             self._watching.undo()
             running.new_calls += tuple(self.probes.calls[first_call:])
+
+
+def _in_float32(works: list[Work]) -> tuple[float, float]:
+    """The share of the FLOPs that 16 bits would speed up, and by how much."""
+    slow = [(work.flops, speedup) for work in works if (speedup := speedup_in_16_bits(work)) > 1 and work.flops]
+    if not slow:
+        return 0.0, 1.0
+    flops = sum(flops for flops, _ in slow)
+    return flops / sum(work.flops for work in works), sum(flops * speedup for flops, speedup in slow) / flops
