@@ -19,6 +19,10 @@ def node_counter() -> Callable[[], int]:
     return _C._autograd._get_sequence_nr
 
 
+def creation_order(node: Any) -> int:
+    return node._sequence_nr()
+
+
 def first_input_shape(node: Any) -> tuple[int, ...]:
     source, index = node.next_functions[0]
     return tuple(source._input_metadata[index].shape)

@@ -52,7 +52,17 @@ def dynamo_would_trace_interceptor(module: Module) -> bool:
     has_hooks = module._forward_hooks or module._forward_pre_hooks
     has_hooks = has_hooks or module._backward_hooks or module._backward_pre_hooks
     has_own_call = type(module).__call__ is not Module.__call__ or "forward" in vars(module)
-    return bool(has_hooks or has_own_call or torch.nn.modules.module._has_any_global_hook())
+    return bool(has_hooks or has_own_call or _has_global_hooks())
+
+
+def _has_global_hooks() -> bool:
+    names = (
+        "_global_forward_hooks",
+        "_global_forward_pre_hooks",
+        "_global_backward_hooks",
+        "_global_backward_pre_hooks",
+    )
+    return any(getattr(torch.nn.modules.module, name) for name in names)
 
 
 def own_parameters(module: Module) -> list[torch.Tensor]:

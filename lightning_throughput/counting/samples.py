@@ -91,7 +91,9 @@ def _likely_rules(fields: list[Field], arrays: list[Field]) -> Iterator[SampleRu
         yield SampleRule(ids[0].pattern, is_one=ids[0].ndim == 1)
     if pictures := [field for field in arrays if field.ndim >= 4]:
         yield SampleRule(pictures[0].pattern)
-    voters = arrays or [field for field in fields if field.ndim]
+    voters = (
+        [field for field in arrays if "*" not in field.pattern] or arrays or [field for field in fields if field.ndim]
+    )
     if voters and 2 * Counter(field.shape[0] for field in voters)[voters[0].shape[0]] > len(voters):
         yield SampleRule(voters[0].pattern)
 

@@ -31,6 +31,7 @@ from lightning_throughput.probes.probes import Call, Probes
 from lightning_throughput.probes.selection import Selection
 
 _REMEDY = "pass flops= or flops_per_token="
+_FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
@@ -225,11 +226,8 @@ class Predictor:
         schedule, rows, is_new = self.schedule, None, False
         if hidden := observer.hidden():
             self._is_blind = True
-            self._messages.say(
-                "FLOPs and MFU are absent",
-                f"the work of {hidden[0]} is hidden. Give a custom operator its formula with "
-                f"torch.utils.flop_counter.register_flop_formula, or {_REMEDY}",
-            )
+            remedy = "Upgrade torch" if "before torch" in hidden[0] else _FORMULA_REMEDY
+            self._messages.say("FLOPs and MFU are absent", f"the work of {hidden[0]} is hidden. {remedy}, or {_REMEDY}")
         else:
             for topic, cause in observer.remarks.items():
                 self._messages.say(topic, cause)
