@@ -74,7 +74,7 @@ class MicroBatches:
         """Forget a batch that began and never ended."""
         if self._current:
             self.stop_model()
-            self._current, self._parts = None, []
+            self._current, self._parts, self._is_model_running = None, [], False
 
     def add(self, batch: Any, parts: Sequence[Any]) -> None:
         """`parts` are the batch's shares from each loader. A step that fetches for itself adds several batches."""
