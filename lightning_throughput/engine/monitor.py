@@ -202,6 +202,12 @@ class Monitor:
         self._messages.flush()
         return self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
 
+    def row_now(self, step: int, remaining_seconds: Callable[[float], float]) -> Metrics | None:
+        """Makes this a log step, for a framework that also logs off the agreed beat. Every rank must call it."""
+        self._share(self._recorder.take())
+        self._messages.flush()
+        return self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
+
     # Checkpoints and the end
 
     def totals_now(self) -> Totals:
