@@ -1,0 +1,70 @@
+"""What a run does after each step and at its end, in any framework."""
+
+from abc import ABC, abstractmethod
+
+from lightning_throughput.engine.metrics import Metrics
+from lightning_throughput.engine.monitor import Monitor
+from lightning_throughput.messages import Messages
+from lightning_throughput.patching import Patches
+from lightning_throughput.report.summary import RunSummary
+
+
+class BaseRun(ABC):
+    """One run on one rank. A subclass tells the monitor what its framework does, and delivers the figures."""
+
+    is_training = True
+
+    def __init__(self, monitor: Monitor, messages: Messages) -> None:
+        self.monitor, self.messages = monitor, messages
+        self._patches = Patches()
+
+    def after_step(self, step: int) -> None:
+        """`step` counts from zero. At a log step this is a collective, so all ranks must call it at the same point."""
+        row = self.monitor.after_step(step, self._remaining_seconds)
+        if self.monitor.benchmark_is_done:
+            self._stop()
+        if row:
+            self._write_row(row, step)
+
+    def finish(self, failed: bool) -> RunSummary | None:
+        """Takes off all that was attached, and writes the last row and the summary."""
+        self.messages.attempt("Measuring", self._before_finish, failed)
+        self._patches.undo()
+        step = max(self._steps_done() - 1, 0)
+        row = self.monitor.finish(step, failed)
+        if row:
+            self._write_last_row(row, step, failed)
+        summary = self.monitor.summary()
+        if summary and self.is_training:
+            self.messages.attempt("Writing the summary", self._write_summary, summary, step)
+        return summary
+
+    @abstractmethod
+    def _steps_done(self) -> int:
+        """Those before a resume too."""
+
+    @abstractmethod
+    def _remaining_seconds(self, step_seconds: float) -> float: ...
+
+    @abstractmethod
+    def _stop(self) -> None:
+        """Ends the training loop before its next step."""
+
+    @abstractmethod
+    def _before_finish(self, failed: bool) -> None: ...
+
+    @abstractmethod
+    def _write_row(self, row: Metrics, step: int) -> None: ...
+
+    def _write_last_row(self, row: Metrics, step: int, failed: bool) -> None:
+        self._write_row(row, step)
+
+    @abstractmethod
+    def _write_summary(self, summary: RunSummary, step: int) -> None: ...
+
+
+def for_loggers(row: Metrics) -> Metrics:
+    """The total of FLOPs passes the 64 bits that loggers allow an integer."""
+    if "seen/flops" in row:
+        return {**row, "seen/flops": float(row["seen/flops"])}
+    return row
