@@ -10,6 +10,7 @@ import torch
 
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.integrations.lightning.loop import Loop
+from lightning_throughput.integrations.run import for_loggers
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.summary import RunSummary
@@ -42,8 +43,7 @@ class Outputs:
         self.flush()
         is_training = self._loop.is_training
         progress = _progress(row, headline_unit) if self._verbose and is_training else {}
-        if "seen/flops" in row:  # it passes the 64 bits that loggers allow an integer
-            row = {**row, "seen/flops": float(row["seen/flops"])}
+        row = for_loggers(row)
         if not is_training:
             row = {f"{self._loop.stage}/{key}": value for key, value in row.items()}
         # An interval of warm-up has no rates, and leaves the last ones for callbacks that monitor them.

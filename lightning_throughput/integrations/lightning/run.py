@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import Phase
 from lightning_throughput.integrations.lightning.loop import Loop
 from lightning_throughput.integrations.lightning.outputs import Outputs
+from lightning_throughput.integrations.run import BaseRun
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.summary import RunSummary
@@ -20,13 +22,13 @@ _NOTHING = nullcontext()
 _MOST_POSTPONED_BATCHES = 32  # for a profiler that never stops recording
 
 
-class Run:
+class Run(BaseRun):
     """Every wrapper turns back into what it wraps when it is pickled, and all are removed by `finish`."""
 
     def __init__(self, loop: Loop, monitor: Monitor, outputs: Outputs, messages: Messages) -> None:
-        self.loop, self.monitor, self.messages = loop, monitor, messages
+        super().__init__(monitor, messages)
+        self.loop, self.is_training = loop, loop.is_training
         self._outputs = outputs
-        self._patches = Patches()
         self._profiler = loop.trainer.profiler
         self._is_profiling = type(self._profiler).__name__ != "PassThroughProfiler"
         self._postponed_batches = 0
@@ -81,12 +83,7 @@ class Run:
         if not self.loop.is_training:
             self.monitor.enter(Phase.DATA_WAIT)
         elif ended_a_step:
-            step = self.loop.step
-            row = self.monitor.after_step(step, self._remaining_seconds)
-            if self.monitor.benchmark_is_done:
-                self.loop.stop()
-            if row:
-                self._outputs.write_row(row, step, self.loop.trainer.current_epoch, self.monitor.headline_unit)
+            self.after_step(self.loop.step)
 
     def end_epoch(self) -> None:
         self._epoch = self.loop.trainer.current_epoch
@@ -99,21 +96,25 @@ class Run:
             return self._totals_being_saved
         return self.monitor.totals_now() if self.loop.trainer.world_size == 1 else self.monitor.history.totals
 
-    def finish(self, failed: bool) -> RunSummary | None:
-        try:
-            self._outputs.flush()
-        finally:
-            self._patches.undo()
-            step = max(self.loop.step - 1, 0)
-            row = self.monitor.finish(step, failed)
-        if row:
-            epoch = self.loop.trainer.current_epoch if failed else self._epoch
-            self._outputs.write_row(row, step, epoch, self.monitor.headline_unit)
-            self._outputs.flush()
-        summary = self.monitor.summary()
-        if summary and self.loop.is_training:
-            self._outputs.write_summary(summary, step)
-        return summary
+    def _steps_done(self) -> int:
+        return self.loop.step
+
+    def _stop(self) -> None:
+        self.loop.stop()
+
+    def _before_finish(self, failed: bool) -> None:
+        self._outputs.flush()
+
+    def _write_row(self, row: Metrics, step: int) -> None:
+        self._outputs.write_row(row, step, self.loop.trainer.current_epoch, self.monitor.headline_unit)
+
+    def _write_last_row(self, row: Metrics, step: int, failed: bool) -> None:
+        epoch = self.loop.trainer.current_epoch if failed else self._epoch
+        self._outputs.write_row(row, step, epoch, self.monitor.headline_unit)
+        self._outputs.flush()
+
+    def _write_summary(self, summary: RunSummary, step: int) -> None:
+        self._outputs.write_summary(summary, step)
 
     def _add_batch(self, batch: Any) -> None:
         parts = self.messages.attempt("Counting", self.loop.parts, batch)
