@@ -1,19 +1,14 @@
-"""The callback: Lightning's hooks, and what lasts from one run to the next."""
+"""The callback: Lightning's hooks, and its runs of `fit`, `validate`, `test` and `predict`."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from functools import wraps
-from typing import Any, Literal, TypeVar, cast
+from functools import partial
+from typing import Any
 
 import torch
 
-from lightning_throughput.counting.custom import BatchCounts, Count
-from lightning_throughput.engine.agreement import Agreement, agree
-from lightning_throughput.engine.history import totals_from_state, totals_to_state, unknown_totals
-from lightning_throughput.engine.monitor import Job, Knowledge, Monitor
-from lightning_throughput.engine.ranks import Ranks
-from lightning_throughput.hardware.machine import Machine
+from lightning_throughput.engine.history import totals_to_state
+from lightning_throughput.engine.monitor import Knowledge
+from lightning_throughput.integrations.integration import Integration, harmless
 from lightning_throughput.integrations.lightning.base import Callback, EitherCallback
 from lightning_throughput.integrations.lightning.handover import Handover
 from lightning_throughput.integrations.lightning.loop import Loop, close_progress_bar, is_spawned
@@ -22,24 +17,11 @@ from lightning_throughput.integrations.lightning.run import Run
 from lightning_throughput.messages import Messages
 from lightning_throughput.options import Options
 from lightning_throughput.report.summary import RunSummary
-from lightning_throughput.report.text import one_line, start_line
-from lightning_throughput.units import Totals, all_units
-
-Hook = TypeVar("Hook", bound=Callable[..., Any])
+from lightning_throughput.report.text import one_line
+from lightning_throughput.units import Totals
 
 
-def _harmless(hook: Hook) -> Hook:
-    @wraps(hook)
-    def guarded(self: "ThroughputMFUCallback", *args: Any, **kwargs: Any) -> Any:
-        try:
-            return hook(self, *args, **kwargs)
-        except Exception as error:
-            self._messages.failed("Measuring", error)
-
-    return cast(Hook, guarded)
-
-
-class ThroughputMFUCallback(EitherCallback):
+class ThroughputMFUCallback(Integration[Run], EitherCallback):
     """Logs throughput and MFU, and ends a run with an account of where its time went.
 
     Args:
@@ -57,53 +39,14 @@ class ThroughputMFUCallback(EitherCallback):
         verbose: Show the start-up line, the figures in the progress bar, and the summary.
     """
 
-    machine = Machine()  # the clock and the device, which a test may replace
-
-    def __init__(
-        self,
-        *,
-        units: Mapping[str, Callable[[Any], Count] | None] | None = None,
-        count: Callable[[Any], BatchCounts] | None = None,
-        flops: Callable[[Any], float] | None = None,
-        flops_per_token: float | None = None,
-        peak_flops: float | Literal["measure"] | None = None,
-        ignore_index: int = -100,
-        pad_token_id: int | None = None,
-        log_every_n_steps: int | None = None,
-        window: int = 1,
-        benchmark_steps: int | None = None,
-        verbose: bool = True,
-    ) -> None:
-        options = Options(
-            units=units,
-            count=count,
-            flops=flops,
-            flops_per_token=flops_per_token,
-            peak_flops=peak_flops,
-            ignore_index=ignore_index,
-            pad_token_id=pad_token_id,
-            log_every_n_steps=log_every_n_steps,
-            window=window,
-            benchmark_steps=benchmark_steps,
-            verbose=verbose,
-        )
-        self._reset(options, Handover())
-
-    def _reset(self, options: Options, handover: Handover) -> None:
-        self._options, self._handover = options, handover
-        self._totals: Totals = {}
-        self._summary: RunSummary | None = None
-        self._warned: set[str] = set()
+    def _reset(self, options: Options) -> None:
+        super()._reset(options)
+        self._handover = Handover()
         self._knowledge: dict[str, Knowledge] = {}  # by stage
         # From `setup` to `teardown`:
         self._stage = "fit"
         self._is_duplicate = False
-        self._messages = Messages(self._warned)
-        self._ranks: Ranks | None = None
-        self._agreement: Agreement | None = None
-        self._run: Run | None = None
         self._totals_were_loaded = False
-        self._closing_words = ""
 
     @property
     def summary(self) -> RunSummary | None:
@@ -114,59 +57,57 @@ class ThroughputMFUCallback(EitherCallback):
 
     # Training
 
-    @_harmless
+    @harmless
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stage = getattr(stage, "value", stage)
-        self._messages, self._agreement = Messages(self._warned), None
+        self._messages, self._meeting = Messages(self._warned), None
         first = next(callback for callback in trainer.callbacks if isinstance(callback, ThroughputMFUCallback))
         self._is_duplicate = first is not self
         if self._is_duplicate and trainer.is_global_zero:
             self._messages.say("A second ThroughputMFUCallback does nothing", "the Trainer's first one measures")
 
-    @_harmless
+    @harmless
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._summary = None
-        self._meet_other_ranks(trainer)
+        self._meet(trainer)
 
-    @_harmless
+    @harmless
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._agreement is None:
+        if self._meeting is None:
             return
         loop = Loop(trainer, "fit")
         self._start(loop, self._messages.attempt("Restoring the totals", self._totals_so_far, loop) or {})
-        if self._run and self._options.verbose and trainer.is_global_zero:
-            print(start_line(self._run.monitor.setup), flush=True)
 
-    @_harmless
+    @harmless
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
             self._run.begin_batch(batch)
 
-    @_harmless
+    @harmless
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         if self._run:
             self._run.begin_backward(loss)
 
-    @_harmless
+    @harmless
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
             self._run.end_backward()
 
-    @_harmless
+    @harmless
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
             self._run.end_batch()
 
-    @_harmless
+    @harmless
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
             self._run.end_epoch()
 
-    @_harmless
+    @harmless
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish()
 
-    @_harmless
+    @harmless
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._totals_were_loaded = False
         self._finish(failed=True)
@@ -174,33 +115,30 @@ class ThroughputMFUCallback(EitherCallback):
             self.teardown(trainer, pl_module, self._stage)
         self._closing_words = ""
 
-    @_harmless
+    @harmless
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        words, self._closing_words, self._totals_were_loaded = self._closing_words, "", False
-        self._messages.flush()
-        if words:  # not sooner, since the progress bar may have more to draw
-            close_progress_bar(trainer)
-            print(words, flush=True)
+        self._totals_were_loaded = False
+        self._say_closing_words(partial(close_progress_bar, trainer))  # not sooner: the bar may have more to draw
 
     # `validate`, `test` and `predict` are runs of their own. Validation inside `fit` is only a pause.
 
-    @_harmless
+    @harmless
     def _on_evaluation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._stage != "fit":
-            self._meet_other_ranks(trainer)
+            self._meet(trainer)
             self._start(Loop(trainer, self._stage), {})
 
-    @_harmless
+    @harmless
     def _on_evaluation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any, **__: Any) -> None:
         if self._run and self._stage != "fit":
             self._run.begin_batch(batch)
 
-    @_harmless
+    @harmless
     def _on_evaluation_batch_end(self, *_: Any, **__: Any) -> None:
         if self._run and self._stage != "fit":
             self._run.end_batch()
 
-    @_harmless
+    @harmless
     def _on_evaluation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._stage != "fit":
             self._finish()
@@ -212,7 +150,7 @@ class ThroughputMFUCallback(EitherCallback):
 
     # Checkpoints and copies
 
-    @_harmless
+    @harmless
     def state_dict(self) -> dict[str, Any]:
         if self._is_duplicate:
             return {}
@@ -225,33 +163,46 @@ class ThroughputMFUCallback(EitherCallback):
         if self._stage != "fit":
             return
         self._totals_were_loaded = True
-        totals = self._messages.attempt("Restoring the totals", totals_from_state, state_dict)
-        self._totals = unknown_totals(all_units(self._options.units or ())) if totals is None else totals
+        self._load_totals(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain values only, since some libraries keep their callbacks among the hyperparameters."""
-        summary = self.summary
-        options = {field.name: getattr(self._options, field.name) for field in fields(Options)}
-        state: dict[str, Any] = {"options": options, "totals": self._totals, "summary": summary and summary.to_json()}
-        if name := self._handover.name_for_a_copy():
-            state["handover"] = name
-        return state | {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+        state = super().__getstate__()
+        for name in ("log", "log_dict"):  # Lightning adds them, and they are methods of the model
+            state.pop(name, None)
+        if handover := self._handover.name_for_a_copy():
+            state["handover"] = handover
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = _from_first_release(state) if "_options" in state and "options" not in state else dict(state)
-        self._reset(Options(**state.pop("options")), Handover(state.pop("handover", None)))
-        self._totals, summary = state.pop("totals"), state.pop("summary")
-        self._summary = summary and RunSummary.from_dict(json.loads(summary))
-        vars(self).update(state)  # a subclass's
+        handover = state.pop("handover", None)
+        super().__setstate__(state)
+        if handover:
+            self._handover = Handover(handover)
+
+    # In the wrong framework
+
+    def on_after_setup(self, *_: Any, **__: Any) -> None:
+        """Only Fabric calls this."""
+        remedy = "Put the loop inside `with lightning_throughput.Monitor(model, optimizer)` instead"
+        self._messages.say("ThroughputMFUCallback measures nothing under Fabric", f"it calls no batch hooks. {remedy}")
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Only transformers calls this, and it could not train with a callback that lacks its other hooks."""
+        raise TypeError(
+            "ThroughputMFUCallback is for Lightning's Trainer. "
+            "Give transformers.Trainer a lightning_throughput.TransformersCallback instead"
+        )
+
+    on_train_begin = on_init_end  # the first hook after `add_callback`
 
     # A run's life
 
-    def _meet_other_ranks(self, trainer: Any) -> None:
+    def _meet(self, trainer: Any) -> None:
         if not self._is_duplicate:
             device = trainer.strategy.root_device
-            self._ranks = Ranks(trainer.global_rank, trainer.world_size, device, self.machine.patience)
             log_every_n_steps = 1 if trainer.fast_dev_run else trainer.log_every_n_steps
-            self._agreement = agree(self._ranks, self._options, log_every_n_steps, self._messages)
+            self._meet_other_ranks(trainer.global_rank, trainer.world_size, device, log_every_n_steps)
 
     def _totals_so_far(self, loop: Loop) -> Totals:
         was_loaded, self._totals_were_loaded = self._totals_were_loaded, False
@@ -261,19 +212,14 @@ class ThroughputMFUCallback(EitherCallback):
             return {}
         if loop.trainer.ckpt_path is None and self._totals:
             return self._totals
-        self._messages.say("Totals start here", f"the first {loop.step} steps ran without this callback")
+        self._say_totals_start_here(loop.step)
         return {}
 
     def _start(self, loop: Loop, totals: Totals) -> None:
         self._finish(failed=True)  # the Tuner leaves a run open
-        if self._ranks is None or self._agreement is None:
-            return
         trainer, attempt = loop.trainer, self._messages.attempt
-        job = Job(
+        monitor = self._new_monitor(
             model=trainer.lightning_module,
-            device=trainer.strategy.root_device,
-            ranks=self._ranks,
-            agreement=self._agreement,
             is_training=loop.is_training,
             ranks_per_batch=attempt("Following Lightning's ranks", lambda: loop.ranks_per_batch) or 1,
             uses_bf16="bf16" in str(trainer.precision),
@@ -281,37 +227,25 @@ class ThroughputMFUCallback(EitherCallback):
             totals=totals,
             knowledge=self._knowledge.pop(loop.stage, None),
         )
-        monitor = Monitor(job, self._options, self._messages, self.machine)
-        self._run = Run(loop, monitor, Outputs(loop, self._messages, self._options.verbose), self._messages)
-        self._run.attach()
+        if monitor:
+            run = Run(loop, monitor, Outputs(loop, self._messages, self._options.verbose), self._messages)
+            self._begin(run)
+            run.attach()
 
-    def _finish(self, failed: bool = False) -> None:
-        run, self._run = self._run, None
+    def _finish(self, failed: bool = False) -> RunSummary | None:
+        run = self._run
+        summary = super()._finish(failed)
         if run is None:
-            return
-        loop, verbose = run.loop, self._options.verbose
-        try:
-            summary = run.finish(failed)
-        finally:
-            if loop.is_training:
-                self._totals = run.monitor.history.totals
-        if loop.is_training:
-            self._summary = summary
-        elif knowledge := run.monitor.knowledge_for_next_run():
+            return None
+        loop = run.loop
+        if not loop.is_training and (knowledge := run.monitor.knowledge_for_next_run()):
             self._knowledge[loop.stage] = knowledge
-        if summary is None or not loop.trainer.is_global_zero:
-            return
-        if not loop.is_training:
-            self._closing_words = f"{loop.stage}: {one_line(summary)}" if verbose and one_line(summary) else ""
-            return
-        if verbose or summary.benchmark:
-            self._closing_words = f"\n{summary}"
-        if is_spawned(loop.trainer):
-            self._handover.leave(summary)
-
-
-# Lightning adds the last two, which are methods of the model.
-_OWN_ATTRIBUTES = frozenset([*vars(ThroughputMFUCallback()), "log", "log_dict"])
+        if summary and self._is_first_rank:
+            if loop.is_training and is_spawned(loop.trainer):
+                self._handover.leave(summary)
+            if not loop.is_training and self._options.verbose and one_line(summary):
+                self._closing_words = f"{loop.stage}: {one_line(summary)}"
+        return summary
 
 
 def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
