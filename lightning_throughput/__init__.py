@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from lightning_throughput.flops.config import flops_per_token
     from lightning_throughput.hardware.peaks import peak_flops
     from lightning_throughput.integrations.lightning.callback import ThroughputMFUCallback
+    from lightning_throughput.integrations.plain.monitor import Monitor
+    from lightning_throughput.integrations.transformers.callback import TransformersCallback
     from lightning_throughput.report.data import Finding
     from lightning_throughput.report.summary import RunSummary
     from lightning_throughput.sampler import LengthAwareSampler
@@ -16,19 +18,24 @@ __all__ = [
     "BatchCounts",
     "Finding",
     "LengthAwareSampler",
+    "Monitor",
     "RunSummary",
     "ThroughputMFUCallback",
+    "TransformersCallback",
     "flops_per_token",
     "peak_flops",
 ]
 
-# Loaded on first use, so that `lightning-throughput report` does not wait seconds for torch.
+# Loaded on first use, so that `lightning-throughput report` does not wait seconds for torch, and no framework
+# brings in another.
 _HOMES = {
     "BatchCounts": "counting.custom",
     "Finding": "report.data",
     "LengthAwareSampler": "sampler",
+    "Monitor": "integrations.plain.monitor",
     "RunSummary": "report.summary",
     "ThroughputMFUCallback": "integrations.lightning.callback",
+    "TransformersCallback": "integrations.transformers.callback",
     "flops_per_token": "flops.config",
     "peak_flops": "hardware.peaks",
 }

@@ -1,0 +1,1 @@
+"""Loops that the user writes, with Fabric or with torch alone."""

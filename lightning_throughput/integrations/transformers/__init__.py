@@ -1,0 +1,1 @@
+"""The `Trainer` of transformers."""
