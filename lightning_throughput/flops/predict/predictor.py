@@ -14,7 +14,7 @@ from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.witness import ObservedAttention
 from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserver
 from lightning_throughput.flops.predict.cost_model import CostModel
-from lightning_throughput.flops.predict.features import StepShape, View
+from lightning_throughput.flops.predict.features import BatchShapes, StepShape, View
 from lightning_throughput.flops.predict.formula import Sample
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 from lightning_throughput.flops.predict.schedule import Schedule
@@ -87,6 +87,8 @@ class Predictor:
         self._is_attached = self._is_blind = False
         self._expects_documents = False
         self._float32_share = 0.0
+        self._parts_at_start = 0
+        self._grown_batch: BatchShapes | None = None
 
     def close(self) -> None:
         self._watching.undo()
@@ -104,9 +106,10 @@ class Predictor:
             self._is_attached = True
         model = self._cost_model()
         running = self._running = _Running(model, parts, may_observe, self._nodes_created())
-        self.observer = None
+        self.observer, self._parts_at_start = None, len(parts)
         if may_observe and not self._is_blind:
-            is_needed = model.needs(self.batch_use.shapes(parts))
+            # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
+            is_needed = model.needs(self.batch_use.shapes(parts) if self._grown_batch is None else self._grown_batch)
             is_needed = is_needed or (model.wants_documents and has_documents(parts, may_wait=False))
             if self.schedule.is_due(is_needed):
                 self.schedule.begin_observation()
@@ -151,6 +154,7 @@ class Predictor:
         if running.is_survey or running.new_work:
             self._survey(calls, running, was_observed=observer is not None, tapped=tapped)
         step = StepShape(calls, self.batch_use.shapes(running.parts), activity)
+        self._grown_batch = step.batch if len(running.parts) > self._parts_at_start else None
         estimate = Estimate(running.model, self._view, step, was_observed=bool(observer or running.new_work))
         if observer:
             estimate.rows = self._learn(running.model, observer, step, grids, compiled)
