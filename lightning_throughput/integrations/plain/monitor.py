@@ -197,7 +197,7 @@ class Monitor(Integration[Run]):
                 self._finish(failed)
             finally:
                 self._steps += run.monitor.steps
-        elif not self._has_started and not failed:
+        elif not self._has_started and not failed and not self._messages.notes:
             self._messages.say("Nothing is measured", "the loop took no batch from monitor.track(loader)")
 
     def _leave(self) -> None:

@@ -1,0 +1,130 @@
+"""What is particular to the Trainer of transformers."""
+
+import pytest
+import transformers as T
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_throughput import RunSummary, ThroughputMFUCallback, TransformersCallback
+from tests.helpers import PEAK, our_warnings
+from tests.integrations.loops import BATCH_SIZE, LENGTHS, Job, JobTrainer, hand_count, rows
+from tests.models import llama
+
+
+def measuring(**options):
+    return TransformersCallback(**{"peak_flops": PEAK, "verbose": False, **options})
+
+
+def test_the_stock_trainer_logs_our_figures_on_its_own_rows(tmp_path):
+    callback = measuring()
+    arguments = T.TrainingArguments(
+        "out",
+        use_cpu=True,
+        per_device_train_batch_size=BATCH_SIZE,
+        gradient_accumulation_steps=5,  # so the last step of an epoch is short
+        num_train_epochs=2,
+        logging_steps=4,
+        report_to=["tensorboard"],
+        save_strategy="no",
+    )
+    trainer = T.Trainer(llama(), arguments, train_dataset=rows(), callbacks=[callback])
+    result = trainer.train()
+    assert RunSummary.load("out").totals == callback.summary.totals == {"batches": 6, **hand_count(LENGTHS * 2)}
+    logged, closing = trainer.state.log_history
+    assert (logged["step"], logged["seen/samples"], "loss" in logged) == (4, 24 + 10, True)
+    assert (closing["step"], closing["seen/samples"], "train_loss" in closing) == (6, 48, True)
+    assert not [key for key in result.metrics if "/" in key]
+    events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")).parent)).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("train/seen/samples")] == [(4, 34), (6, 48)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "steps"),
+    [
+        ({"logging_strategy": "epoch"}, {}, [12, 24]),
+        ({"logging_steps": 10, "logging_first_step": True}, {}, [1, 10, 20, 24]),
+        ({"logging_steps": 0.5}, {}, [12, 24]),
+        ({"logging_strategy": "no"}, {}, [24]),
+        ({"logging_steps": 500}, {"log_every_n_steps": 8}, [8, 16, 24]),
+    ],
+)
+def test_rows_come_when_the_trainer_logs(arguments, options, steps):
+    trainer = JobTrainer(Job(epochs=2), measuring(**options), **arguments)
+    trainer.train()
+    assert trainer.logged.steps("seen/samples") == steps
+    assert trainer.logged["seen/samples"] == [BATCH_SIZE * step for step in steps]
+
+
+@pytest.mark.parametrize("restores_callbacks", [False, True])
+def test_totals_survive_a_resume(restores_callbacks):
+    JobTrainer(Job(log_every=50), measuring(), save_strategy="steps", save_steps=5).train()
+    callback = measuring()
+    trainer = JobTrainer(Job(), callback, restore_callback_states_from_checkpoint=restores_callbacks)
+    with our_warnings() as messages:
+        trainer.train(resume_from_checkpoint="out/checkpoint-5")
+    assert callback.summary.totals == {"batches": 12, **hand_count()}
+    assert (callback.summary.steps, messages) == (7, [])
+
+
+def test_a_checkpoint_saved_without_us_gets_a_message():
+    JobTrainer(Job(), save_strategy="steps", save_steps=8).train()
+    callback = measuring()
+    with our_warnings() as messages:
+        JobTrainer(Job(), callback).train(resume_from_checkpoint="out/checkpoint-8")
+    assert callback.summary.totals["samples"] == 8
+    assert ["Totals start here" in message for message in messages] == [True]
+
+
+def test_a_save_is_a_pause(time, monkeypatch):
+    monkeypatch.setattr(JobTrainer, "_save_rng_state", lambda *_: time.spend(100))
+    callback, job = measuring(), Job(on_forward=lambda _: time.spend(1))
+    JobTrainer(job, callback, save_strategy="steps", save_steps=4).train()
+    assert callback.summary.rates["time/step_sec"] == 1
+    assert callback.summary.breakdown["checkpoint"] == pytest.approx(300 / 312)
+
+
+def test_counts_from_compute_loss_and_a_second_train():
+    callback = measuring(units={"windows": None})
+    trainer = JobTrainer(Job(on_forward=lambda _: callback.count(windows=3)), callback)
+    for _ in range(2):
+        trainer.train()
+        assert callback.summary.totals["windows"] == 36
+    assert not {"training_step", "log", "evaluate"} & vars(trainer).keys()
+
+
+def test_the_console_shows_two_of_our_figures(capsys):
+    JobTrainer(Job(log_every=6), measuring(verbose=True)).train()
+    row = next(line for line in capsys.readouterr().out.splitlines() if "'loss'" in line)
+    assert "throughput/tokens_per_sec" in row and "throughput/device/mfu" in row
+    assert row.count("/") == 3
+
+
+def test_an_interrupt_prints_the_summary(capsys):
+    steps = iter(range(6))
+
+    def interrupt():
+        if next(steps) == 5:
+            raise KeyboardInterrupt
+
+    callback = measuring(verbose=True)
+    with pytest.raises(KeyboardInterrupt):
+        JobTrainer(Job(on_optimizer=interrupt), callback).train()
+    assert callback.summary.totals["samples"] == 10
+    assert str(callback.summary) in capsys.readouterr().out
+
+
+def test_a_second_callback_does_nothing():
+    first, second = measuring(), measuring()
+    with our_warnings() as messages:
+        JobTrainer(Job(), first, second).train()
+    assert (first.summary.totals["samples"], second.summary, len(messages)) == (24, None, 1)
+
+
+def test_under_autocast():
+    callback = measuring()
+    JobTrainer(Job(), callback, bf16=True).train()
+    assert callback.summary.totals == {"batches": 12, **hand_count()}
+
+
+def test_the_lightning_callback_names_the_right_class():
+    with pytest.raises(TypeError, match=r"lightning_throughput\.TransformersCallback"):
+        JobTrainer(Job(), ThroughputMFUCallback())
