@@ -23,7 +23,7 @@ def test_python_blocks(page):
     """A page's blocks run in order, given the model and data that the reader would bring."""
     dataset = [{key: value[0] for key, value in padded([length], 8).items()} for length in (3, 8, 5, 6) * 3]
     names = {"model": Module(llama(), lm_loss), "dataset": dataset, "loader": DataLoader(dataset, 2)}
-    names |= {"collate": torch.utils.data.default_collate}
+    names |= {"collate": torch.utils.data.default_collate, "llm": llama()}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block, names)
     if "trainer" in names:
