@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from lightning_throughput.hardware.peaks import peak_flops
     from lightning_throughput.integrations.lightning.callback import ThroughputMFUCallback
     from lightning_throughput.integrations.plain.monitor import Monitor
-    from lightning_throughput.integrations.transformers.callback import TransformersCallback
+    from lightning_throughput.integrations.transformers.callback import TransformersCallback as TransformersCallback
     from lightning_throughput.report.data import Finding
     from lightning_throughput.report.summary import RunSummary
     from lightning_throughput.sampler import LengthAwareSampler
 
+# `TransformersCallback` is left out, so that `import *` does not load transformers.
 __all__ = [
     "BatchCounts",
     "Finding",
@@ -21,7 +22,6 @@ __all__ = [
     "Monitor",
     "RunSummary",
     "ThroughputMFUCallback",
-    "TransformersCallback",
     "flops_per_token",
     "peak_flops",
 ]
@@ -51,4 +51,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_HOMES)

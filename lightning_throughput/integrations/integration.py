@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import wraps
-from typing import Any, Generic, Literal, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 import torch
 
 from lightning_throughput.counting.custom import BatchCounts, Count
-from lightning_throughput.engine.agreement import agree
+from lightning_throughput.engine.agreement import Agreement, agree
 from lightning_throughput.engine.history import totals_from_state, unknown_totals
 from lightning_throughput.engine.monitor import Job, Monitor
 from lightning_throughput.engine.ranks import Ranks
@@ -36,6 +36,14 @@ def harmless(method: Method) -> Method:
             self._messages.failed("Measuring", error)
 
     return cast(Method, guarded)
+
+
+class Meeting(NamedTuple):
+    """The fields of a `Job` that are settled when the ranks meet."""
+
+    ranks: Ranks
+    agreement: Agreement
+    device: torch.device
 
 
 class Integration(Generic[RunType]):
@@ -84,7 +92,7 @@ class Integration(Generic[RunType]):
         self._warned: set[str] = set()
         # Of the current run:
         self._messages = Messages(self._warned)
-        self._meeting: dict[str, Any] | None = None  # the fields of the job that the ranks settle together
+        self._meeting: Meeting | None = None  # None unless all ranks came
         self._is_first_rank = True
         self._run: RunType | None = None
         self._closing_words = ""
@@ -101,13 +109,13 @@ class Integration(Generic[RunType]):
         self._is_first_rank = rank == 0
         ranks = Ranks(rank, world_size, device, self.machine.patience)
         agreement = agree(ranks, self._options, log_every_n_steps, self._messages)
-        self._meeting = {"ranks": ranks, "agreement": agreement, "device": device} if agreement else None
+        self._meeting = Meeting(ranks, agreement, device) if agreement else None
 
     def _new_monitor(self, **job: Any) -> Monitor | None:
         """Takes the other fields of a `Job`. Returns None unless all ranks have met."""
         if self._meeting is None:
             return None
-        return Monitor(Job(**self._meeting, **job), self._options, self._messages, self.machine)
+        return Monitor(Job(**self._meeting._asdict(), **job), self._options, self._messages, self.machine)
 
     def _begin(self, run: RunType) -> None:
         self._run = run

@@ -66,6 +66,16 @@ def exact_state():
     return state
 
 
+def rank_zero_loads_alone():
+    loop = Loop(DistributedDataParallel(net()))
+    with loop.monitor() as monitor:
+        if dist.get_rank() == 0:
+            monitor.load_state_dict({"version": 1, "seen": {"batches": 3, "samples": 24, "flops": 0}, "steps": 3})
+        for batch in monitor.track(own_data(4)):
+            loop.step(batch)
+    return monitor.summary.totals
+
+
 def rank_zero_pauses_and_saves_alone():
     loop, states = Loop(DistributedDataParallel(net())), []
     with loop.monitor() as monitor:
@@ -103,6 +113,7 @@ def main():
         "named mesh": lambda: tensor_parallel(("tp",), gives_mesh=False),
         "unnamed mesh": lambda: tensor_parallel(None, gives_mesh=False),
         "exact state": exact_state,
+        "loads alone": rank_zero_loads_alone,
         "uneven": uneven_inputs,
         "transformers saves": transformers_saves,
         "alone": rank_zero_pauses_and_saves_alone,

@@ -346,6 +346,49 @@ def test_fabrics_loggers_get_the_rows_and_the_summary(loop):
         assert "seen/samples" in file.readline()
 
 
+def test_fabrics_save_is_a_pause_and_takes_the_monitors_state(loop, time):
+    class Slow:
+        def state_dict(self):
+            time.spend(30)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    fabric = L.Fabric(accelerator="cpu")
+    loop.model, loop.optimizer = fabric.setup(loop.model, loop.optimizer)
+    with loop.monitor() as monitor:
+        for batch in monitor.track(data(4)):
+            time.spend(10)
+            loop.step(batch)
+            fabric.save("last.pt", {"monitor": monitor, "slow": Slow()})
+    assert monitor.summary.breakdown["checkpoint"] == 0.75
+    resumed = loop.monitor()
+    fabric.load("last.pt", {"monitor": resumed})
+    assert resumed.state_dict()["seen"]["samples"] == 16
+
+
+def test_the_wrong_optimizer_is_noticed_before_memory_fills(loop, monkeypatch):
+    monkeypatch.setattr("lightning_throughput.integrations.plain.run._MOST_BATCHES_IN_A_STEP", 4)
+    with loop.monitor() as monitor, our_warnings() as messages:
+        list(map(Loop(loop.model).step, monitor.track(data(8))))
+    assert ["does not step" in message for message in messages] == [True]
+
+
+def test_a_forked_worker_is_left_alone(loop):
+    """It is forked inside the first step, which is observed."""
+    backward = torch.autograd.backward
+
+    def collate(_):
+        return torch._C._len_torch_dispatch_stack(), torch.autograd.backward is backward
+
+    with counting(loop.monitor(), steps=1, batches=1) as monitor:
+        for batch in monitor.track(data(1)):
+            inner = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+            assert list(inner) == [(0, True)]
+            loop.step(batch)
+
+
 def test_a_tracked_loader_is_still_the_loader(loop):
     loader = torch.utils.data.DataLoader(data(6), 2)
     tracked = loop.monitor().track(loader)
@@ -363,7 +406,7 @@ def test_a_failing_logger_costs_one_message(loop):
     [
         ("no block", "must be inside `with"),
         ("not tracked", "took no batch from monitor.track"),
-        ("another optimizer", "never stepped"),
+        ("another optimizer", "does not step"),
         ("a thread", "Track the iterator that the training loop reads"),
     ],
 )

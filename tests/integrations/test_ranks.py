@@ -60,6 +60,10 @@ def test_rank_zero_may_pause_and_save_alone(ranks):
     assert ["totals of the last log step" in message for message in first["messages"]] == [True]
 
 
+def test_all_ranks_follow_a_state_that_rank_zero_loaded(ranks):
+    assert agreed(ranks, "loads alone") == {"batches": 7, "samples": 56, "flops": 8 * FLOPS}
+
+
 def test_uneven_inputs_under_join_do_not_hang(ranks):
     assert [rank["uneven"]["result"] for rank in ranks] == ["finished"] * 2
     assert any("join()" in message for message in ranks[0]["uneven"]["messages"])

@@ -119,9 +119,10 @@ def test_a_second_callback_does_nothing():
     assert (first.summary.totals["samples"], second.summary, len(messages)) == (24, None, 1)
 
 
-def test_under_autocast():
+@pytest.mark.parametrize("arguments", [{"bf16": True}, {"torch_compile_backend": "eager"}], ids=["bf16", "compiled"])
+def test_the_trainers_wrappers_change_no_total(arguments):
     callback = measuring()
-    JobTrainer(Job(), callback, bf16=True).train()
+    JobTrainer(Job(), callback, **arguments).train()
     assert callback.summary.totals == {"batches": 12, **hand_count()}
 
 

@@ -10,11 +10,13 @@ from torch import nn
 
 from lightning_throughput.counting.custom import Count
 from lightning_throughput.engine.history import totals_to_state
+from lightning_throughput.engine.ranks import Ranks
 from lightning_throughput.engine.records import Phase
 from lightning_throughput.integrations import models
 from lightning_throughput.integrations.integration import Integration, harmless
 from lightning_throughput.integrations.plain.loader import TrackedLoader
-from lightning_throughput.integrations.plain.run import Loop, ModelCalls, Run
+from lightning_throughput.integrations.plain.model_calls import ModelCalls
+from lightning_throughput.integrations.plain.run import Loop, Run
 from lightning_throughput.messages import Messages
 from lightning_throughput.options import Options, check_integer
 from lightning_throughput.patching import Patches
@@ -132,7 +134,7 @@ class Monitor(Integration[Run]):
 
     @harmless
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Call it on every rank, before the first batch."""
+        """Call it before the first batch. All ranks follow rank 0."""
         if self._run:
             self._messages.say("The totals are not restored", "call load_state_dict before the first batch")
             return
@@ -149,7 +151,7 @@ class Monitor(Integration[Run]):
             return function(argument)
         if not self._has_started:
             self._has_started = True
-            self._start()
+            self._start([loader, *self._loaders])
         run = self._run
         if run is None or run.is_paused:
             return function(argument)
@@ -163,32 +165,43 @@ class Monitor(Integration[Run]):
         return run.fetch(loader, function, argument)
 
     @harmless
-    def _start(self) -> None:
+    def _start(self, loaders: list[Any]) -> None:
         """At the first fetch, when the loader is known and a checkpoint has been loaded."""
         loop, attempt = self._loop, self._messages.attempt
         holder = models.hold(loop.models)
         strategy = next(filter(None, map(models.fabric_strategy, loop.models.values())), None)
         device = strategy.root_device if strategy else models.device_of(holder)
         self._meet_other_ranks(*models.rank_and_world_size(), device, _LOG_EVERY_N_STEPS)
+        if self._meeting is None:
+            return
+        attempt("Restoring the totals", self._follow_rank_zero, self._meeting.ranks)
         if not self._is_first_rank:
             loop = loop._replace(log=None, folders=[])
         elif not loop.folders:
             loop = loop._replace(folders=attempt("Following the loggers", _fabrics_folders, loop.log) or [])
+        precision = strategy.precision.precision if strategy else ""
         model_calls = ModelCalls(holder)
         attempt("Following the model", model_calls.attach, self._patches)
         monitor = self._new_monitor(
             model=holder,
             framework="fabric" if strategy else "torch",
             ranks_per_batch=attempt("Reading the device mesh", models.ranks_per_batch, holder, self._mesh) or 1,
-            uses_bf16=models.has_bf16_weights(holder) or (strategy and "bf16" in strategy.precision.precision) or False,
-            loaders=[getattr(loader, "_dataloader", loader) for loader in self._loaders],  # without Fabric's wrapper
+            uses_bf16="bf16" in precision or models.has_bf16_weights(holder),
+            loaders=[getattr(loader, "_dataloader", loader) for loader in loaders],  # without Fabric's wrapper
             totals=self._totals,
         )
         self._loaders = []
         if monitor:
             run = Run(loop, self._steps, monitor, self._messages)
-            attempt("Following the loop", run.attach, model_calls)
+            attempt("Following the loop", run.attach, model_calls, strategy)
             self._begin(run)
+
+    def _follow_rank_zero(self, ranks: Ranks) -> None:
+        """A checkpoint may have been loaded there alone. With another step count, we would log at other steps."""
+        own = {"steps": self._steps, "totals": self._totals} if self._is_first_rank else None
+        self._steps, self._totals = 0, {}
+        if state := ranks.meet("resume", own, lambda states: next(filter(None, states))):
+            self._steps, self._totals = state["steps"], state["totals"]
 
     @harmless
     def _end(self, failed: bool) -> None:

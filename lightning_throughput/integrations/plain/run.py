@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from lightning_throughput._torch import autograd, compiler, modules
+from lightning_throughput._torch import modules
 from lightning_throughput._torch.distributed import allows_uneven_inputs
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import Phase
 from lightning_throughput.integrations.models import unwrapped
 from lightning_throughput.integrations.plain.batches import Batches, Fetched
+from lightning_throughput.integrations.plain.model_calls import ModelCalls
 from lightning_throughput.integrations.plain.optimizers import Optimizers
 from lightning_throughput.integrations.run import BaseRun, for_loggers
 from lightning_throughput.integrations.torch_calls import follow_backward
 from lightning_throughput.messages import Messages
-from lightning_throughput.patching import Patches
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.units import Totals
+
+_MOST_BATCHES_IN_A_STEP = 8192  # beyond any accumulation. Each is kept in memory until its step ends
 
 
 class Loop(NamedTuple):
@@ -33,34 +35,6 @@ class Loop(NamedTuple):
     log: Callable[[dict[str, float], int], Any] | None
     folders: Sequence[str]  # for the summary's file
     total_steps: int | None
-
-
-class ModelCalls:
-    """Reports each call of the models. It must be attached before the engine's probes, which then go around it."""
-
-    def __init__(self, holder: nn.Module) -> None:
-        self.listener: Callable[[], None] | None = None
-        self._modules = _callable_parts(holder)
-        self._interceptors = [modules.Interceptor(module, self._on_call) for module in self._modules]
-
-    def attach(self, patches: Patches) -> None:
-        for module, interceptor in zip(self._modules, self._interceptors):
-            would_be_traced = not modules.is_compiled(module) and modules.dynamo_would_trace_interceptor(module)
-            if not (would_be_traced and compiler.is_in_use()):
-                interceptor.attach()
-                patches.on_undo(interceptor.detach)
-
-    def _on_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.listener and autograd.backward_node() is None:  # in backward it is recomputation
-            self.listener()
-        return call(*args, **kwargs)
-
-
-def _callable_parts(container: nn.Module) -> list[nn.Module]:
-    parts = []
-    for child in container.children():
-        parts += [child] if modules.has_forward(child) else _callable_parts(child)
-    return parts
 
 
 class Run(BaseRun):
@@ -80,15 +54,17 @@ class Run(BaseRun):
         self._pauses = 0  # that are open
         self._is_validating = False  # since `model.eval()`
         self._resumes_ahead = False
-        self._has_run_backward = False
+        self._backwards_in_step = 0
         self._others_come_to_save = True
 
-    def attach(self, model_calls: ModelCalls) -> None:
+    def attach(self, model_calls: ModelCalls, fabric_strategy: Any) -> None:
         model_calls.listener = partial(self._attempt, self._on_model_call)
         follow_backward(self._around_backward, self._patches)
         self._optimizers.attach(self._patches)
         for model in self._loop.models.values():
             self._patches.wrap(unwrapped(modules.uncompiled(unwrapped(model))), "train", self._around_train)
+        if fabric_strategy:
+            self._patches.wrap(fabric_strategy, "save_checkpoint", self._around_save)
 
     @property
     def is_paused(self) -> bool:
@@ -104,9 +80,14 @@ class Run(BaseRun):
         if self._optimizers.any_has_stepped or self._batches.is_complete:
             self._end_batch()
         self._log_ended_step()
+        if self._backwards_in_step > _MOST_BATCHES_IN_A_STEP:
+            self._say_no_step_came()
+            self._pauses += 1  # for good
 
     def fetch(self, loader: Any, function: Callable[[Any], Any], argument: Any) -> Any:
         """`function` is `iter` or `next`."""
+        if self.is_paused:
+            return function(argument)
         before = self.monitor.enter(Phase.DATA_WAIT)
         try:
             result = function(argument)
@@ -125,6 +106,8 @@ class Run(BaseRun):
         self._step_has_ended |= ends_step
         self._optimizers.reset()
         self._batches.end(ends_step)
+        if ends_step:
+            self._backwards_in_step = 0
 
     def _log_ended_step(self) -> None:
         if not self._step_has_ended:
@@ -147,7 +130,7 @@ class Run(BaseRun):
     def _around_backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
         if self.is_paused or self._is_validating:
             return backward()
-        self._has_run_backward = True
+        self._backwards_in_step += 1
         self._batches.note_backward()
         self.monitor.begin_backward(loss)
         try:
@@ -212,6 +195,10 @@ class Run(BaseRun):
         else:
             self._end_batch()
 
+    def _around_save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.pause(Phase.CHECKPOINT):
+            return save(*args, **kwargs)
+
     def _around_train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         mode = args[0] if args else kwargs.get("mode", True)
         if not self.is_paused:
@@ -262,8 +249,13 @@ class Run(BaseRun):
         current = self._batches.current
         if self._optimizers.any_has_stepped or (current and current.backwards and not failed):
             self._end_batch()
-        if self._has_run_backward and not self.monitor.steps and not failed:
-            self.messages.say("No step was counted", "the optimizer that Monitor was given never stepped")
+        if self._backwards_in_step and not self.monitor.steps and not failed:
+            self._say_no_step_came()
+
+    def _say_no_step_came(self) -> None:
+        self.messages.say(
+            "Steps are not counted", "the optimizer that Monitor was given does not step. Pass one that does"
+        )
 
     def _write_row(self, row: Metrics, step: int) -> None:
         """Under the number of steps done. The loop has logged this step already, and wandb drops a lower number."""
