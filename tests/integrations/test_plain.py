@@ -12,7 +12,8 @@ from lightning.fabric.plugins import MixedPrecision
 from torch import nn
 
 from lightning_throughput import Monitor, RunSummary, ThroughputMFUCallback
-from tests.helpers import PEAK, Rows, our_warnings
+from tests.helpers import PEAK, Rows, our_warnings, padded
+from tests.models import causal_pairs, llama, llama_flops
 
 # A batch is 4 rows through two 8 x 8 matrices. The first passes no gradient to its input.
 PASS = 2 * 4 * 8 * 8
@@ -127,6 +128,35 @@ def test_fetching_all_batches_of_a_step_first(loop):
                 loop.backward(batch)
             loop.optimizer.step()
     assert monitor.summary.measured_steps >= 2
+
+
+@pytest.mark.parametrize("style", ["one ahead", "all first"])
+def test_tokens_of_uneven_batches_that_are_fetched_ahead(style):
+    lengths = [[3 + index * 5 % 11, 4 + index * 3 % 7] for index in range(61)]
+    loop = Loop(llama())
+    with our_warnings() as messages, loop.monitor() as monitor:
+        batches = monitor.track([padded(pair) for pair in lengths])
+        ahead = [next(batches)] if style == "one ahead" else []
+        for _ in range(20):
+            if style == "all first":
+                ahead = [next(batches) for _ in range(3)]
+            for _ in range(3):
+                loss = loop.model(**{key: value.clone() for key, value in ahead.pop(0).items()}).loss
+                if style == "one ahead":
+                    ahead = [next(batches)]
+                loss.backward()
+            loop.optimizer.step()
+    tokens, widths = sum(map(sum, lengths[:60])), [max(pair) for pair in lengths[:60]]
+    assert monitor.summary.totals == {
+        "batches": 20,
+        "samples": 120,
+        "tokens": tokens,
+        "padding_tokens": 2 * sum(widths) - tokens,
+        "loss_tokens": tokens - 120,
+        "flops": pytest.approx(llama_flops(2 * sum(widths), 2 * sum(map(causal_pairs, widths))), rel=0.01),
+    }
+    assert not messages
+    assert monitor.summary.measured_steps >= 10
 
 
 def test_batches_skipped_after_a_resume_do_not_count(loop):

@@ -101,13 +101,13 @@ def test_the_console_shows_two_of_our_figures(capsys):
 def test_an_interrupt_prints_the_summary(capsys):
     steps = iter(range(6))
 
-    def interrupt():
+    def interrupt(_):
         if next(steps) == 5:
             raise KeyboardInterrupt
 
     callback = measuring(verbose=True)
     with pytest.raises(KeyboardInterrupt):
-        JobTrainer(Job(on_optimizer=interrupt), callback).train()
+        JobTrainer(Job(on_forward=interrupt), callback).train()
     assert callback.summary.totals["samples"] == 10
     assert str(callback.summary) in capsys.readouterr().out
 
