@@ -51,6 +51,7 @@ class _Running:
 
     model: CostModel
     parts: Sequence[Batch]
+    parts_at_start: int
     shapes: BatchShapes
     may_observe: bool
     first_node: int
@@ -92,6 +93,7 @@ class Predictor:
         self._is_attached = self._is_blind = False
         self._expects_documents = False
         self._float32 = 0.0, 1.0
+        self._grown_batch: BatchShapes | None = None
 
     def close(self) -> None:
         self._watching.undo()
@@ -108,12 +110,12 @@ class Predictor:
             self._attach_selected()
             self._is_attached = True
         model = self._cost_model()
-        running = self._running = _Running(
-            model, parts, self.batch_use.shapes(parts), may_observe, self._nodes_created()
-        )
+        shapes = self.batch_use.shapes(parts)
+        running = self._running = _Running(model, parts, len(parts), shapes, may_observe, self._nodes_created())
         self.observer = None
         if may_observe and not self._is_blind:
-            is_needed = model.needs(running.shapes)
+            # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
+            is_needed = model.needs(shapes if self._grown_batch is None else self._grown_batch)
             is_needed = is_needed or (model.wants_documents and has_documents(parts, may_wait=False))
             if self.schedule.is_due(is_needed):
                 self.schedule.begin_observation()
@@ -154,10 +156,13 @@ class Predictor:
         activity = None if compiled else (self._nodes_created() - running.first_node) * (1 + running.backwards)
         if observer:
             self.batch_use.learn(running.parts, observer.read)
+        has_grown = len(running.parts) > running.parts_at_start
+        if observer or has_grown:
             running.shapes = self.batch_use.shapes(running.parts)
         if running.is_survey or running.new_work:
             self._survey(calls, running, was_observed=observer is not None, tapped=tapped)
         step = StepShape(calls, running.shapes, activity)
+        self._grown_batch = step.batch if has_grown else None
         estimate = Estimate(running.model, self._view, step, was_observed=bool(observer or running.new_work))
         if observer:
             estimate.rows = self._learn(running.model, observer, step, grids, compiled)
