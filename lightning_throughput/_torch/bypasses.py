@@ -34,9 +34,14 @@ def _patch_torch(patches: Patches) -> None:
     patches.replace(CompiledFxGraph, "__call__", _reporting_graph(CompiledFxGraph.__call__))
     patches.replace(torch.Tensor, "__new__", staticmethod(_unwatched_new(torch.Tensor.__new__)))
     patches.replace(torch.cuda.CUDAGraph, "replay", _reporting_replay(torch.cuda.CUDAGraph.replay))
-    # `Function.apply` calls this one, so aliases such as `swiglu = SwiGLU.apply` pass through it too.
-    patches.replace(_SingleLevelFunction, "apply", classmethod(_reported_apply))
+    # Before torch 2.14, `Function.apply` is Python that calls its base's, so aliases such as `swiglu = SwiGLU.apply`
+    # pass through that too. Since then it is native, and an alias that was made before the step is not seen.
+    is_native = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    owner = torch.autograd.Function if is_native else _SingleLevelFunction
+    patches.replace(owner, "apply", classmethod(_reported_apply))
     patches.replace(BackwardCFunction, "apply", _reporting_backward(BackwardCFunction.apply))
+    if hasattr(BackwardCFunction, "apply_boxed"):
+        patches.replace(BackwardCFunction, "apply_boxed", _reporting_backward(BackwardCFunction.apply_boxed))
     for launcher in triton.launchers():
         patches.replace(launcher, "run", _reporting_kernel(launcher.run))
     if not compiler.tolerates_dispatch_modes():
