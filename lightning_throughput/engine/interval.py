@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_throughput.engine.packing import JobRecords, RankTimes
-from lightning_throughput.engine.records import Flops, Phase, RankState, StepRecord, add_records, as_warmup
+from lightning_throughput.engine.records import LEFT_OUT, Flops, Phase, RankState, StepRecord, add_records, as_left_out
 
 
 class Rate(NamedTuple):
@@ -27,8 +27,11 @@ class RankSums:
     """How the ranks differed in the measured steps. Each array has a value for each rank."""
 
     mean_wait: float  # the seconds of forward and backward that went to waiting for another rank
+    uneven_load_wait: float  # how many such seconds their different FLOPs would cause. NaN without FLOPs
+    late_fetch_wait: float  # and how many their different waits for data
     waits: np.ndarray
     fetch_seconds: np.ndarray
+    other_seconds: np.ndarray
     load: np.ndarray  # FLOPs
     seconds_at_peak: np.ndarray
 
@@ -108,7 +111,9 @@ def _unmeasured(record: StepRecord) -> StepRecord:
     known_seconds = {phase: seconds for phase, seconds in record.seconds.items() if not math.isnan(seconds)}
     record = record._replace(seconds=known_seconds)
     # When one rank leaves a step out, the others have spent it waiting for that rank.
-    return as_warmup(record) if record.left_out and record.steps <= 1 else record
+    if record.left_out and record.steps <= 1:
+        return as_left_out(record, max(LEFT_OUT, key=record.seconds_in))
+    return record
 
 
 def _rate_where_known(amounts: list[float], records: list[StepRecord]) -> Rate:
@@ -135,11 +140,23 @@ def _compare_ranks(times: RankTimes, records: list[StepRecord], ranks: list[Rank
     load = times.load[:, has_flops].sum(1)
     return RankSums(
         mean_wait=float(np.minimum(waits.mean(0), forward + backward).sum()),
+        uneven_load_wait=_uneven_load_wait(times.load, forward + backward),
+        late_fetch_wait=float((times.fetch_seconds.max(0) - times.fetch_seconds.mean(0)).sum()),
         waits=waits.sum(1),
+        other_seconds=times.other_seconds.sum(1),
         fetch_seconds=times.fetch_seconds.sum(1),
         load=load,
         seconds_at_peak=load / [rank.peak_flops for rank in ranks],
     )
+
+
+def _uneven_load_wait(load: np.ndarray, passes: np.ndarray) -> float:
+    """A step lasts as long as its largest load takes, and the mean rank is busy for only a part of that."""
+    is_known = (load > 0).all(0)
+    if passes.size and not is_known.any():
+        return math.nan
+    load = load[:, is_known]
+    return float((passes[is_known] * (1 - load.mean(0) / load.max(0))).sum())
 
 
 def _waits(times: RankTimes, mean_backward: np.ndarray) -> np.ndarray:

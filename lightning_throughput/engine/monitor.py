@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
@@ -12,19 +12,27 @@ from lightning_throughput.counting.counter import Counter
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.hints import model_hints
 from lightning_throughput.counting.sharing import Checksums
-from lightning_throughput.engine.agreement import Agreement
+from lightning_throughput.engine.diagnosis import Diagnosis
 from lightning_throughput.engine.exchange import Exchange
+from lightning_throughput.engine.gauges import Gauges
 from lightning_throughput.engine.history import History
+from lightning_throughput.engine.job import Job, Knowledge
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.micro_batches import MicroBatches
-from lightning_throughput.engine.ranks import Ranks
-from lightning_throughput.engine.recorder import WARMUP_STEPS, Recorder
-from lightning_throughput.engine.records import Phase, RankState, StepRecord, as_one_second_and_the_rest
+from lightning_throughput.engine.recorder import WARMUP_STEPS, Recorder, Section
+from lightning_throughput.engine.records import (
+    FIRST_BATCH,
+    MONITOR,
+    Part,
+    Phase,
+    RankState,
+    StepRecord,
+    as_one_second_and_the_rest,
+    phase_of,
+)
 from lightning_throughput.flops.predict.predictor import Observations, Predictor
-from lightning_throughput.hardware.clock import HostClock
-from lightning_throughput.hardware.device import Device
+from lightning_throughput.hardware.clock import Clock, HostClock
 from lightning_throughput.hardware.machine import Machine
-from lightning_throughput.hardware.telemetry import Readings
 from lightning_throughput.messages import Messages
 from lightning_throughput.options import Options
 from lightning_throughput.patching import Patches
@@ -33,37 +41,13 @@ from lightning_throughput.report.summarize import summarize
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.units import Totals, all_units
 
+__all__ = ["Job", "Knowledge", "Monitor"]
+
 # So that a run of ten steps has rates, the tenth is not observed if all before it may have been.
 _STEP_KEPT_FOR_RATES = 9
 
-
 # An evaluation of at most so many batches hands what it has learnt to the next, so that not each one is observed.
 _SHORT_RUN = 16
-
-
-class Knowledge(NamedTuple):
-    """What a short evaluation has learnt of a model."""
-
-    modules: list[torch.nn.Module]
-    counter: Counter
-    predictor: Predictor
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the integration knows of a run before it starts."""
-
-    model: torch.nn.Module
-    device: torch.device
-    ranks: Ranks
-    agreement: Agreement
-    framework: str = "lightning"  # or "fabric", "transformers" or "torch". Advice is given in its terms
-    is_training: bool = True
-    ranks_per_batch: int = 1  # how many ranks the framework gives the same batch
-    uses_bf16: bool = False
-    loaders: Sequence[Any] = ()
-    totals: Totals = field(default_factory=dict)  # of the runs before this one
-    knowledge: Knowledge | None = None
 
 
 class Monitor:
@@ -81,17 +65,14 @@ class Monitor:
         self.history = History(job.totals, units, options.window)
         self._exchange = Exchange(job.ranks, self.history, job.ranks_per_batch, messages)
         self._compiled = False
-        self._step_is_disturbed = self._step_is_observed = False
+        self._step_has_compiled = self._step_is_observed = False
+        self._awaits_first_batch = False
         self._observed_steps = 0
         self._has_measured_a_step = False
         self.benchmark_is_done = False
 
         attempt = messages.attempt
-        self._device = attempt("Finding the device", self._find_device) or Device(str(job.device))
-        self._peak_flops = self._device.peak.flops if self._device.peak else math.nan
-        self._telemetry = attempt("Reading NVML", machine.telemetry, self._device)
-        if self._telemetry:
-            self._patches.on_undo(self._telemetry.stop)
+        self._gauges = Gauges(job, options, messages, machine, self._patches)
         attempt("Noticing compilation", compiler.on_compile, self._on_compile, self._patches)
         self._custom = CustomCounts(options, job.agreement.units, messages)
         counter, predictor = self._known_or_new()
@@ -102,14 +83,15 @@ class Monitor:
             self._custom,
             counter,
             predictor,
-            self._peak_flops,
+            self._gauges.peak_flops,
             job.ranks_per_batch,
             Checksums(job.ranks.world_size),
             messages,
         )
-        self._recorder = attempt("Reading the device", self._make_recorder) or Recorder(
-            HostClock(), self._batches.read, units, job.ranks.world_size, messages
-        )
+        recorder = attempt("Reading the device", lambda: self._make_recorder(machine.clock(job.device)))
+        self._recorder = recorder or self._make_recorder(HostClock())
+        self._diagnosis = Diagnosis(job, self._recorder, messages, machine, self._patches)
+        self._timed_step = self._diagnosis.timed_step
 
     @property
     def steps(self) -> int:
@@ -117,7 +99,7 @@ class Monitor:
 
     @property
     def setup(self) -> Setup:
-        device = self._device
+        device = self._gauges.device
         peak_flops = device.peak.flops if device.peak else None
         return Setup(
             device.name, self._job.ranks.world_size, peak_flops, device.peak_source, self._options.flops_source
@@ -139,9 +121,25 @@ class Monitor:
         predictor = self._batches.predictor
         if predictor and predictor.observer:
             predictor.observer.set_optimizing(phase is Phase.OPTIMIZER)
-        return self._recorder.enter(phase)
+        if self._awaits_first_batch and phase is Phase.DATA_WAIT:
+            return phase_of(self._recorder.enter(FIRST_BATCH))
+        return phase_of(self._recorder.enter(phase))
+
+    def section(self, kind: str, name: str, phase: Phase = Phase.OTHER) -> AbstractContextManager[None]:
+        """A context, to keep and reuse, that gives a name to time outside the model.
+
+        `kind` is "hook", "logger" or "progress_bar". A hook that prepares the batch belongs to `Phase.DATA_WAIT`.
+        """
+        return Section(self._recorder, Part(phase, kind, name))
+
+    def begin_epoch(self) -> None:
+        """Until the next batch begins, waiting for data is the cost of starting an epoch."""
+        self._awaits_first_batch = True
 
     def begin_batch(self) -> None:
+        self._awaits_first_batch = False
+        if self._timed_step.has_begun:
+            self._timed_step.abandon()
         self._batches.abandon()
         self._recorder.enter(Phase.FORWARD)
 
@@ -154,12 +152,16 @@ class Monitor:
         if self._recorder.steps == _STEP_KEPT_FOR_RATES:
             may_observe = may_observe and self._has_measured_a_step and self._job.ranks.world_size == 1
         self._batches.start_model(may_observe)
+        if self._timed_step.is_wanted and may_observe and self._batches.predictor:
+            self._timed_step.start_if_due(self._batches.predictor)
 
     def begin_backward(self, loss: torch.Tensor) -> Phase:
         self._batches.before_backward(loss)
         return self.enter(Phase.BACKWARD)
 
     def stop_model(self) -> None:
+        if self._timed_step.has_begun:
+            self._timed_step.stop()
         self._batches.stop_model()
         self._recorder.enter(Phase.OTHER)
 
@@ -169,22 +171,35 @@ class Monitor:
 
     def end_batch(self, ends_step: bool) -> None:
         self._recorder.enter(Phase.OTHER)
-        micro_batch = self._batches.end(self._compiled)
-        self._compiled = False
+        was_timed = self._timed_step.has_begun
+        if was_timed:
+            self._timed_step.stop()
+        compiled, self._compiled = self._compiled, False
+        micro_batch = self._batches.end(compiled)
+        if was_timed:
+            self._timed_step.end(is_usable=micro_batch is not None and not micro_batch.disturbed)
         if micro_batch:
             self._recorder.add(micro_batch)
-            if micro_batch.disturbed:
+            if micro_batch.disturbed or was_timed:
                 # Learning from an observed step takes time, which belongs to that step and not to the next.
                 self._recorder.enter(Phase.WARMUP)
                 self._recorder.enter(Phase.OTHER)
-                self._step_is_disturbed = True
-                self._step_is_observed |= micro_batch.was_observed
+                self._step_has_compiled |= compiled
+                self._step_is_observed |= micro_batch.was_observed or was_timed
         if ends_step:
-            if self._recorder.steps >= WARMUP_STEPS and not self._step_is_disturbed:
-                self._has_measured_a_step = True
+            left_out_as = self._why_step_is_left_out()
+            self._has_measured_a_step |= left_out_as is None
             self._observed_steps += self._step_is_observed
-            self._step_is_disturbed = self._step_is_observed = False
-            self._recorder.end_step()
+            self._step_has_compiled = self._step_is_observed = False
+            self._diagnosis.end_step(is_measured=left_out_as is None)
+            self._recorder.end_step(left_out_as)
+
+    def _why_step_is_left_out(self) -> Phase | None:
+        if self._recorder.steps < WARMUP_STEPS:
+            return Phase.WARMUP
+        if self._step_has_compiled:
+            return Phase.COMPILE
+        return Phase.OBSERVATION if self._step_is_observed else None
 
     def after_step(self, step: int, remaining_seconds: Callable[[float], float]) -> Metrics | None:
         """Returns the metrics at a log step. `step` is on the loggers' x-axis, and the same on every rank.
@@ -195,12 +210,16 @@ class Monitor:
         is_log_step = agreement.log_every_n_steps > 0 and (step + 1) % agreement.log_every_n_steps == 0
         if agreement.benchmark_steps:
             self._benchmark(step, agreement.benchmark_steps)
-        elif is_log_step:
-            self._share(self._recorder.take())
         if not is_log_step:
             return None
+        before = self._recorder.enter(MONITOR)
+        if not agreement.benchmark_steps:
+            self._share(self._recorder.take())
+        self._diagnosis.warn_of_slowdown()
         self._messages.flush()
-        return self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
+        row = self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
+        self._recorder.enter(before)
+        return row
 
     # Checkpoints and the end
 
@@ -233,8 +252,8 @@ class Monitor:
             self.setup,
             self.headline_unit,
             predictor.observations(self._observed_steps) if predictor else Observations(),
-            self._device.tensor_cores,
-            self._job.ranks.host_of,
+            self._gauges.device.tensor_cores,
+            self._diagnosis.evidence(),
             list(self._messages.notes.values()),
         )
 
@@ -296,28 +315,10 @@ class Monitor:
         return self._messages.attempt("Reading the device", self._read_rank_state) or RankState()
 
     def _read_rank_state(self) -> RankState:
-        readings = self._telemetry.read() if self._telemetry else Readings()
-        checksums = self._batches.checksums
-        return RankState(
-            peak_flops=self._peak_flops,
-            total_flops=self._batches.total_flops,
-            memory_bytes=self._machine.peak_memory_bytes(self._job.device),
-            watts=readings.watts,
-            joules=readings.joules,
-            throttle_loss=readings.throttle_loss,
-            batch_checksum=checksums.batch,
-            input_checksum=checksums.model_input,
-            input_share=checksums.input_share,
-        )
+        batches = self._batches
+        return self._diagnosis.complete(self._gauges.rank_state(batches.total_flops, batches.checksums))
 
     # Set-up
-
-    def _find_device(self) -> Device:
-        device = self._machine.device(self._job.device, self._options.peak_flops, self._job.uses_bf16)
-        if device.peak is None:
-            remedy = 'Pass peak_flops=<FLOP/s of one device>, or "measure" to time a large matmul'
-            self._messages.say("MFU is absent", f"{device.name} has no rated peak. {remedy}")
-        return device
 
     def _known_or_new(self) -> tuple[Counter | None, Predictor | None]:
         known = self._job.knowledge
@@ -333,14 +334,11 @@ class Monitor:
     def _make_predictor(self) -> Predictor | None:
         if self._options.flops or self._options.flops_per_token:
             return None
-        return Predictor(self._job.model, self._speedup, self._machine.host_seconds, self._messages)
+        return Predictor(self._job.model, self._gauges.speedup, self._machine.host_seconds, self._messages)
 
-    def _speedup(self, bits: int) -> float:
-        return self._device.peak.fp8_speedup if self._device.peak and bits == 8 else 1.0
-
-    def _make_recorder(self) -> Recorder:
-        clock = self._machine.clock(self._job.device)
-        return Recorder(clock, self._batches.read, self.history.units, self._job.ranks.world_size, self._messages)
+    def _make_recorder(self, clock: Clock) -> Recorder:
+        units, world_size = self.history.units, self._job.ranks.world_size
+        return Recorder(clock, self._machine.host_seconds, self._batches.read, units, world_size, self._messages)
 
     def _on_compile(self, _: Any) -> None:
         self._compiled = True

@@ -18,11 +18,36 @@ class Phase(str, Enum):
     VALIDATION = "validation"
     CHECKPOINT = "checkpoint"
     WARMUP = "warmup"
+    COMPILE = "compile"  # a step after warm-up in which torch compiled
+    OBSERVATION = "observation"  # a step after warm-up that we observed, and our work on what we saw
     OTHER = "other"
+
+    __hash__ = str.__hash__  # an enum's own is written in Python, and phases are hashed many times in each step
 
 
 # These stay out of every rate. All other phases are training time.
-PAUSES = frozenset({Phase.WARMUP, Phase.VALIDATION, Phase.CHECKPOINT})
+LEFT_OUT = (Phase.WARMUP, Phase.COMPILE, Phase.OBSERVATION)
+PAUSES = frozenset({*LEFT_OUT, Phase.VALIDATION, Phase.CHECKPOINT})
+
+PASSES = (Phase.FORWARD, Phase.BACKWARD)
+
+
+class Part(NamedTuple):
+    """A part of a phase that has a name of its own. Names stay on their rank: only phases are exchanged."""
+
+    phase: Phase
+    kind: str  # "hook", "logger", "progress_bar", "first_batch" or "monitor"
+    name: str
+
+
+FIRST_BATCH = Part(Phase.DATA_WAIT, "first_batch", "each epoch's first batch")
+MONITOR = Part(Phase.OTHER, "monitor", "our log steps")
+
+Activity = Phase | Part
+
+
+def phase_of(activity: Activity) -> Phase:
+    return activity.phase if isinstance(activity, Part) else activity
 
 
 class Flops(NamedTuple):
@@ -74,6 +99,8 @@ class RankState(NamedTuple):
     watts: float = math.nan
     joules: float = math.nan
     throttle_loss: float = math.nan
+    gc_seconds: float = math.nan  # of Python's garbage collection, in this run's measured steps
+    collective_seconds: float = math.nan  # in the timed step, with the wait for slower ranks
     # Of the first batches, to tell which ranks share their data. See `counting/sharing.py`.
     batch_checksum: float = math.nan
     input_checksum: float = math.nan
@@ -118,9 +145,9 @@ def scaled(record: StepRecord, factor: float) -> StepRecord:
     )
 
 
-def as_warmup(record: StepRecord) -> StepRecord:
+def as_left_out(record: StepRecord, reason: Phase) -> StepRecord:
     seconds = {phase: spent for phase, spent in record.seconds.items() if phase in PAUSES}
-    seconds[Phase.WARMUP] = record.seconds_in(Phase.WARMUP) + record.training_seconds
+    seconds[reason] = record.seconds_in(reason) + record.training_seconds
     return record._replace(seconds=seconds, left_out=True)
 
 

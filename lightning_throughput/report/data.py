@@ -19,11 +19,22 @@ class Setup:
 class Finding:
     """Something that is worth changing."""
 
-    cause: str  # a key of the breakdown, "float32" or "throttling"
+    cause: str  # docs/tuning.md lists them
     share: float  # of the run's wall time
     gain: float  # the most that fixing it could add to the speed: 0.25 is 25% faster
     evidence: str
     change: str
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A layer without its children, or a kind of operator, in forward and backward of the timed micro-batch."""
+
+    name: str
+    share: float | None  # of the time of forward and backward. None if the timed step did not fit the others
+    flops: float | None  # None if some work could not be priced
+    bytes: float  # of its operators' arguments and results
+    mfu: float | None  # while it ran
 
 
 @dataclass(frozen=True)
@@ -46,3 +57,15 @@ class SummaryData:
     curve: list[dict[str, float]] = field(default_factory=list)
     benchmark: list[dict[str, float]] = field(default_factory=list)
     headline: str = "samples"  # the unit that is shown first
+    account: dict[str, float] = field(default_factory=dict)  # shares of the wall time, down to "useful"
+    parts: dict[str, dict[str, float]] = field(default_factory=dict)  # of "data_wait" and "other", by name
+    compute: dict[str, float] = field(default_factory=dict)  # shares of forward and backward, by kind
+    kinds: list[Cost] = field(default_factory=list)
+    modules: list[Cost] = field(default_factory=list)  # the most costly first
+    verdict: str = ""  # what the findings leave unsaid
+
+    def __post_init__(self) -> None:
+        """From a file, costs come as dicts."""
+        for name in ("kinds", "modules"):
+            costs = [Cost(**cost) if isinstance(cost, dict) else cost for cost in getattr(self, name)]
+            object.__setattr__(self, name, costs)

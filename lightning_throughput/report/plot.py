@@ -6,17 +6,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from lightning_throughput.report.summary import RunSummary
-from lightning_throughput.report.text import causes_of, units_with_rates
-from lightning_throughput.report.wording import number, spoken
+from lightning_throughput.report.text import account_of, causes_of, units_with_rates
+from lightning_throughput.report.wording import LOSSES, number, spoken
 from lightning_throughput.units import rate_key
 
-# Useful work in blues, waste in warm colours, pauses in greys.
+# Pauses in greys, waiting in reds and purples, waste in oranges, overheads in greens, and arithmetic in blues.
 _COLOURS = {
-    **{"compute": "#1f5fa8", "optimizer": "#7fb0de", "padding": "#e8892b", "recompute": "#b5791a"},
-    **{"data_wait": "#c8403b", "rank_wait": "#8e4a9e", "validation": "#5d8f7b", "checkpoint": "#55606b"},
-    **{"warmup": "#a4abb3", "other": "#d5d9dd"},
+    **{"warmup": "#c9ced4", "observation": "#e4e7ea", "compile": "#8b939c", "validation": "#6f7a85"},
+    **{"checkpoint": "#48525c", "data_wait": "#c8403b", "rank_wait": "#8e4a9e", "communication": "#c49ad0"},
+    **{"other": "#e9a3a0", "optimizer": "#3f7f66", "host": "#7a5c3e", "recompute": "#b5791a", "padding": "#e8892b"},
+    **{"memory_bound": "#9ccbb4", "slow_matmuls": "#a9cbec", "below_peak": "#a9cbec", "matmuls": "#1f5fa8"},
+    **{"compute": "#1f5fa8", "useful": "#1f5fa8", "slowdown": "#7d1f1c"},
 }
-_PALE = {"optimizer", "warmup", "other"}
+_PALE = {"warmup", "observation", "communication", "other", "memory_bound", "slow_matmuls", "below_peak"}
+_LAYERS_SHOWN = 5
 _LINES = ("#c8403b", "#e8892b", "#1f5fa8", "#5d8f7b", "#8e4a9e", "#55606b")
 
 
@@ -27,11 +30,16 @@ def plot(runs: dict[str, RunSummary], file: str) -> None:
     curves = {rate_key(unit): f"{spoken(unit).capitalize()} a second" for unit in units[:1]}
     if any("throughput/device/mfu" in summary.rates for summary in runs.values()):
         curves["throughput/device/mfu"] = "MFU"
+    last_name, last = list(runs.items())[-1]
+    has_layers = any(layer.share for layer in last.modules)
+    columns = len(curves) + has_layers
     figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
-    grid = figure.add_gridspec(2, len(curves) or 1, height_ratios=(min(0.5 + 0.3 * len(runs), 2), 1.6), hspace=0.08)
-    _draw_breakdown(figure.add_subplot(grid[0, :]), runs)
+    grid = figure.add_gridspec(2, columns or 1, height_ratios=(min(0.5 + 0.3 * len(runs), 2), 1.6), hspace=0.08)
+    _draw_account(figure.add_subplot(grid[0, :]), runs)
     for column, (key, title) in enumerate(curves.items()):
         _draw_curves(figure.add_subplot(grid[1, column]), runs, key, title)
+    if has_layers:
+        _draw_layers(figure.add_subplot(grid[1, -1]), last, last_name if len(runs) > 1 else None)
     figure.get_layout_engine().set(w_pad=0.2, h_pad=0.15)  # type: ignore[union-attr, call-arg]
     figure.savefig(file)
 
@@ -40,12 +48,12 @@ def _has_curve(summary: RunSummary, unit: str) -> bool:
     return any(rate_key(unit) in point for point in summary.curve)
 
 
-def _draw_breakdown(axes: Any, runs: dict[str, RunSummary]) -> None:
+def _draw_account(axes: Any, runs: dict[str, RunSummary]) -> None:
     starts = [0.0] * len(runs)
     for key in causes_of(runs.values()):
-        shares = [summary.breakdown.get(key, 0) for summary in runs.values()]
+        shares = [account_of(summary).get(key, 0) for summary in runs.values()]
         if max(shares) >= 0.005:
-            label = key.replace("_", " ")
+            label = LOSSES.get(key, key)
             bars = axes.barh(list(runs), shares, left=starts, color=_COLOURS.get(key), label=label, edgecolor="white")
             labels = [f"{share:.0%}" if share >= 0.035 else "" for share in shares]
             axes.bar_label(bars, labels, label_type="center", color="black" if key in _PALE else "white", size=13)
@@ -54,8 +62,25 @@ def _draw_breakdown(axes: Any, runs: dict[str, RunSummary]) -> None:
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0, labelsize=13)
-    axes.set_title("Where the time went", loc="left", size=17, weight="bold")
-    axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=7, frameon=False, fontsize=12, handlelength=1)
+    has_peak = all("useful" in summary.account for summary in runs.values())
+    title = "Where the time went" + (", from the peak down to useful work" if has_peak else "")
+    axes.set_title(title, loc="left", size=17, weight="bold")
+    axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=5, frameon=False, fontsize=12, handlelength=1)
+
+
+def _draw_layers(axes: Any, summary: RunSummary, run_name: str | None) -> None:
+    """Each name stands above its bar, since names are long."""
+    layers = [(layer, layer.share) for layer in summary.modules[:_LAYERS_SHOWN] if layer.share]
+    for row, (layer, share) in enumerate(layers):
+        axes.barh(row, share, height=0.3, color="#1f5fa8")
+        name = layer.name if len(layer.name) <= 38 else "..." + layer.name[-35:]
+        axes.text(0, row - 0.2, name, size=11, va="bottom", parse_math=False)
+        mfu = "" if layer.mfu is None else f", MFU {layer.mfu:.0%}"
+        axes.text(share, row, f" {share:.0%}{mfu}", size=11, va="center")
+    axes.set(xlim=(0, layers[0][1] * 1.7), ylim=(_LAYERS_SHOWN - 0.6, -0.7), xticks=[], yticks=[])
+    axes.spines[:].set_visible(False)
+    axes.set_xlabel("of forward and backward" + (f", in {run_name}" if run_name else ""), size=12, loc="left")
+    axes.set_title("Layers that cost most", loc="left", size=17, weight="bold")
 
 
 def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -> None:
@@ -80,7 +105,7 @@ def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -
         axes.legend(
             loc="upper left",
             bbox_to_anchor=(0, -0.17),
-            ncols=3,
+            ncols=2,
             frameon=False,
             fontsize=12,
             columnspacing=1,

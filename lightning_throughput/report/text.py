@@ -6,10 +6,16 @@ from statistics import fmean, stdev
 from typing import Any
 
 from lightning_throughput.report.data import Setup, SummaryData
-from lightning_throughput.report.wording import duration, number, percent, spoken
+from lightning_throughput.report.wording import LOSSES, duration, number, percent, spoken
 from lightning_throughput.units import RESERVED_NAMES, rate_key
 
 _WIDTH = 80
+_BAR = 36  # characters for all of the time
+
+# These keep a summary to one screen. Its fields hold everything.
+_LEAST_ROW, _LEAST_PART = 0.01, 0.03
+_PARTS_SHOWN, _LAYERS_SHOWN, _FINDINGS_EXPLAINED = 2, 3, 3
+
 _UTILISATION = {"mfu": "MFU", "useful_mfu": "without padding", "hfu": "with recomputation", "mfu_palm": "PaLM-style"}
 
 
@@ -55,16 +61,75 @@ def render(summary: SummaryData) -> str:
         lines += _labelled(label, items)
     if summary.benchmark:
         lines += ["", *_benchmark_table(summary)]
-    lines += ["", "Where the time went"]
-    for key, share in summary.breakdown.items():
-        if share >= 0.0005:
-            lines.append(f"  {key:<11}{share:>6.1%}  {'#' * round(share * 50)}".rstrip())
-    if summary.measured_steps:
-        lines += ["", "What to change first" if summary.findings else "No change that we know of would gain 10%."]
-    for rank, finding in enumerate(summary.findings, 1):
-        lines.append(f"  {rank}. {finding.cause}: up to {1 + finding.gain:.2f}x as fast")
-        lines += _wrapped(finding.evidence, " " * 5) + _wrapped(finding.change, " " * 5)
+    for block in (_account(summary), _layers(summary), _findings(summary)):
+        if block:
+            lines += ["", *block]
     return "\n".join([*lines, "-" * _WIDTH])
+
+
+def account_of(summary: SummaryData) -> dict[str, float]:
+    """In the account's order. A file from the first release has only the breakdown."""
+    shares = summary.account or summary.breakdown
+    return {key: shares[key] for key in dict.fromkeys([*LOSSES, *shares]) if key in shares}
+
+
+def _account(summary: SummaryData) -> list[str]:
+    shares = account_of(summary)
+    shown = {key: share for key, share in shares.items() if share >= _LEAST_ROW or key == "useful"}
+    if "useful" not in shares:
+        lines = ["Where the time went"]
+    else:
+        lines = ["Where the time went, from 100% of the peak down to useful work"]
+    last = list(shown)[-1]
+    for key, share in shown.items():
+        rest = sum(shares.values()) - sum(shown.values())
+        if key == last and rest >= 0.0005:
+            lines.append(_row("all smaller parts", rest))
+        lines.append(_row(LOSSES.get(key, key), share))
+        lines += _named_parts(summary.parts.get(key, {}))
+    useful_mfu = summary.rates.get("throughput/device/useful_mfu")
+    if useful_mfu is not None and last == "useful" and f"{useful_mfu:.1%}" != f"{shares[last]:.1%}":
+        lines.append(f"    which is {useful_mfu:.1%} of the measured steps: the useful MFU")
+    return lines
+
+
+def _row(label: str, share: float) -> str:
+    return f"  {label:<24}{share:>6.1%}  {'#' * round(share * _BAR)}".rstrip()
+
+
+def _named_parts(parts: dict[str, float]) -> list[str]:
+    named = [(name, share) for name, share in parts.items() if share >= _LEAST_PART][:_PARTS_SHOWN]
+    if [name for name, _ in named] == ["the loader"]:
+        return []
+    return [f"    {share:.1%} {_shortened(name, _WIDTH - 11)}" for name, share in named]
+
+
+def _layers(summary: SummaryData) -> list[str]:
+    layers = [layer for layer in summary.modules[:_LAYERS_SHOWN] if (layer.share or 0) >= _LEAST_ROW]
+    if not layers:
+        return []
+    lines = ["Layers that cost most, of forward and backward"]
+    names = [_shortened(layer.name, _WIDTH - 24) for layer in layers]
+    width = max(24, *(len(name) + 1 for name in names))
+    for name, layer in zip(names, layers):
+        mfu = "" if layer.mfu is None else f"  MFU {layer.mfu:.0%}"
+        lines.append(f"  {name:<{width}}{layer.share:>6.1%}{mfu}")
+    return lines
+
+
+def _shortened(name: str, width: int) -> str:
+    return name if len(name) <= width else "..." + name[3 - width :]
+
+
+def _findings(summary: SummaryData) -> list[str]:
+    lines = ["What to change first"] if summary.findings else []
+    for rank, finding in enumerate(summary.findings, 1):
+        speedup = 1 + finding.gain
+        bound = f"up to {speedup:.{2 if speedup < 10 else 0}f}x" if speedup < 100 else "perhaps over 100x"
+        lines.append(f"  {rank}. {finding.cause}: {bound} as fast")
+        if rank <= _FINDINGS_EXPLAINED:
+            lines += _wrapped(finding.evidence, " " * 5) + _wrapped(finding.change, " " * 5)
+    return lines + _wrapped(summary.verdict, "")
 
 
 def _facts(summary: SummaryData) -> dict[str, list[str]]:
@@ -176,8 +241,9 @@ def render_with_notes(summary: SummaryData) -> str:
 
 
 def causes_of(summaries: Iterable[SummaryData]) -> list[str]:
-    """The keys of their breakdowns, which differ between releases."""
-    return list(dict.fromkeys(key for summary in summaries for key in summary.breakdown))
+    """The keys of their accounts, which differ with what was known of each run."""
+    keys = dict.fromkeys(key for summary in summaries for key in account_of(summary))
+    return [key for key in dict.fromkeys([*LOSSES, *keys]) if key in keys]
 
 
 def compare(runs: Mapping[str, SummaryData]) -> str:
@@ -193,7 +259,8 @@ def compare(runs: Mapping[str, SummaryData]) -> str:
             rows.append([title, *map(str.__add__, cells, ratios)])
     rows += [[""] * len(rows[0]), ["Share of the time", *[""] * len(runs)]]
     for key in causes_of(summaries):
-        if any(summary.breakdown.get(key, 0) >= 0.0005 for summary in summaries):
-            rows.append([f"  {key}", *(f"{summary.breakdown.get(key, 0):.1%}" for summary in summaries)])
+        shares = [account_of(summary).get(key) for summary in summaries]
+        if any(share and share >= 0.0005 for share in shares):
+            rows.append([f"  {LOSSES.get(key, key)}", *("-" if share is None else f"{share:.1%}" for share in shares)])
     rows += [[""] * len(rows[0]), ["First to change", *(s.findings[0].cause if s.findings else "-" for s in summaries)]]
     return "\n".join(_table(rows))

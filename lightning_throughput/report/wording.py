@@ -1,5 +1,31 @@
 """Numbers and names as people read them."""
 
+from lightning_throughput.profiling.records import LOSS, STEP
+
+# The rows of the account, in its order.
+LOSSES = {
+    "warmup": "warm-up",
+    "observation": "steps that we observed",
+    "compile": "compiling again",
+    "validation": "validation",
+    "checkpoint": "checkpoints",
+    "data_wait": "waiting for data",
+    "rank_wait": "waiting for other ranks",
+    "communication": "communication",
+    "other": "outside the step",
+    "optimizer": "the optimizer",
+    "slowdown": "passes that grew slower",
+    "host": "the host, in the step",
+    "recompute": "recomputation",
+    "padding": "padding",
+    "memory_bound": "memory-bound operators",
+    "slow_matmuls": "matmuls below the peak",
+    "matmuls": "matmuls",  # if there is no peak
+    "below_peak": "compute below the peak",  # if no step was timed
+    "compute": "compute",  # if neither is known
+    "useful": "useful work",
+}
+
 
 def number(value: float, space: str = "") -> str:
     """Three significant digits and an SI prefix."""
@@ -19,6 +45,11 @@ def duration(seconds: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 else f"{share * 100:.2g}%"
+
+
+def layer_name(name: str) -> str:
+    """Within a sentence."""
+    return {LOSS: "the loss", STEP: "the step's own code"}.get(name, name)
 
 
 def spoken(unit: str) -> str:

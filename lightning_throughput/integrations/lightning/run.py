@@ -1,7 +1,7 @@
 """One `fit`, `validate`, `test` or `predict` on one rank: tells the monitor what Lightning does, where no hook does."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import Phase
+from lightning_throughput.integrations.lightning.hooks import section_for
 from lightning_throughput.integrations.lightning.loop import Loop
 from lightning_throughput.integrations.lightning.outputs import Outputs
 from lightning_throughput.messages import Messages
@@ -37,6 +38,7 @@ class Run:
         self._epoch = loop.trainer.current_epoch
         self._totals_being_saved: Totals | None = None
         self._model_context = _ModelContext(self)
+        self._sections: dict[str, AbstractContextManager[Any]] = {}  # by the name of the profiler's action
 
     def attach(self) -> None:
         """Each wrapper that cannot be attached costs one message."""
@@ -58,6 +60,14 @@ class Run:
         wrap(lambda: strategy, "remove_checkpoint", partial(self._during, Phase.CHECKPOINT))
         wrap(lambda: trainer, "save_checkpoint", self._save_checkpoint)
         wrap(lambda: self.loop.validation_loop, "run", partial(self._during, Phase.VALIDATION))
+        wrap(lambda: trainer.fit_loop, "setup_data", self._set_up_data)
+        for logger in trainer.loggers:
+            self.messages.attempt("Following the loggers", self._follow_logger, logger)
+
+    def _follow_logger(self, logger: Any) -> None:
+        for method in ("log_metrics", "save"):
+            section = self.monitor.section("logger", type(logger).__name__)
+            self._patches.wrap(logger, method, partial(_within, section))
 
     # From the callback's hooks
 
@@ -132,13 +142,25 @@ class Run:
     # Lightning brackets what it does with `trainer.profiler`, by name
 
     def _profile(self, profile: Callable[[str], Any], action_name: str) -> AbstractContextManager[Any]:
+        section = self._sections.get(action_name)
+        if section is not None:
+            # The default profiler does nothing, but slowly. Skipping it pays for much of our own time.
+            return _both(profile(action_name), section) if self._is_profiling else section
         if action_name == "run_training_batch":
             self._model_context.inner = profile(action_name) if self._is_profiling else _NOTHING
             return self._model_context
         if action_name == "run_training_epoch":
+            self.monitor.begin_epoch()
             self.monitor.enter(Phase.DATA_WAIT)  # it starts the loader's workers
-        # The default profiler does nothing, but slowly. Skipping it pays for much of our own time.
-        return profile(action_name) if self._is_profiling else _NOTHING
+            return profile(action_name)
+        section = self.messages.attempt("Naming the hooks", section_for, action_name, self.loop.trainer, self.monitor)
+        self._sections[action_name] = section or _NOTHING
+        return self._profile(profile, action_name)
+
+    def _set_up_data(self, set_up: Callable[[], None]) -> None:
+        """Before each epoch. It builds the loader anew, if the Trainer is set to reload it."""
+        self.monitor.begin_epoch()
+        self._during(Phase.DATA_WAIT, set_up)
 
     def _start_action(self, start: Callable[[str], None], action_name: str) -> None:
         if action_name.endswith("train_dataloader_next") and not self._fetches_in_step:
@@ -228,6 +250,17 @@ class Run:
         finally:
             self._totals_being_saved = None
             self.monitor.enter(before)
+
+
+def _within(section: AbstractContextManager[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with section:
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def _both(outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]) -> Iterator[None]:
+    with outer, inner:
+        yield
 
 
 class _ModelContext:

@@ -1,0 +1,79 @@
+"""Chooses the one micro-batch whose operators are timed, and keeps its profile."""
+
+from lightning_throughput.engine.job import Job
+from lightning_throughput.engine.recorder import Recorder
+from lightning_throughput.engine.records import PASSES, Activity, Phase
+from lightning_throughput.flops.predict.predictor import Predictor
+from lightning_throughput.messages import Messages
+from lightning_throughput.profiling.cpu_clock import clock_for_operators
+from lightning_throughput.profiling.records import Profile
+from lightning_throughput.profiling.timer import OperatorTimer
+
+# Late enough for ordinary steps to check it against, and early enough for a trial run. It is a prime, so that it does
+# not keep time with a model's own cycles, and the same on every rank, so that they lose only one step to it.
+TIMED_STEP = 13
+_ATTEMPTS = 3  # a step that turns out to compile, or to need observing for its FLOPs, cannot be used
+
+_WHAT = "Timing the operators"
+
+
+class TimedStep:
+    """No method raises."""
+
+    def __init__(self, job: Job, recorder: Recorder, messages: Messages) -> None:
+        self._job, self._recorder, self._messages = job, recorder, messages
+        self.profile: Profile | None = None
+        self.is_wanted = job.is_training
+        self.has_begun = False  # in this micro-batch
+        self._attempts_left = _ATTEMPTS
+        self._timer: OperatorTimer | None = None
+        self._result: Profile | None = None
+
+    def start_if_due(self, predictor: Predictor) -> None:
+        """Of a step's micro-batches it takes the last, since only that one reduces gradients."""
+        recorder = self._recorder
+        if recorder.steps < TIMED_STEP or not recorder.is_at_last_micro_batch or self.has_begun:
+            return
+        if predictor.observer or not predictor.schedule.can_afford_one():
+            return
+        predictor.schedule.observed += 1  # it comes out of the same allowance
+        self._attempts_left -= 1
+        self.has_begun = True
+        self._messages.attempt(_WHAT, self._start)
+
+    def stop(self) -> None:
+        timer, self._timer, self._recorder.on_enter = self._timer, None, None
+        if timer:
+            before = self._recorder.enter(Phase.OBSERVATION)
+            self._result = self._messages.attempt(_WHAT, timer.stop)
+            self._recorder.enter(before)
+
+    def end(self, is_usable: bool) -> None:
+        """After a micro-batch for which `has_begun` is true."""
+        self.stop()
+        result, self._result, self.has_begun = self._result, None, False
+        if result and is_usable:
+            result.micro_batches = self._recorder.micro_batches_in_step + 1
+            self.profile = result
+        self.is_wanted = result is not None and not is_usable and self._attempts_left > 0
+
+    def abandon(self) -> None:
+        """Forget a micro-batch that began and never ended."""
+        timer, self._timer, self._recorder.on_enter = self._timer, None, None
+        if timer:
+            timer.cancel()
+        self._result, self.has_begun = None, False
+        self.is_wanted = self.is_wanted and self._attempts_left > 0
+
+    def _start(self) -> None:
+        job = self._job
+        clock = clock_for_operators(self._recorder.clock, job.device.type)
+        self._timer = OperatorTimer(job.model, clock, job.device.type, job.ranks.world_size > 1)
+        self._recorder.on_enter = self._on_enter
+        self._timer.start()
+
+    def _on_enter(self, activity: Activity) -> None:
+        if self._timer:
+            if isinstance(activity, Phase):
+                self._timer.set_optimizing(activity is Phase.OPTIMIZER)
+            self._timer.set_timing(activity in PASSES)

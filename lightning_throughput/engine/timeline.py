@@ -1,0 +1,133 @@
+"""This rank's measured steps in more detail than the collective carries: by name, and over the course of the run."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple
+
+from lightning_throughput.engine.records import FIRST_BATCH, PASSES, PAUSES, Activity, Phase, StepRecord, phase_of
+from lightning_throughput.profiling.shares import OrdinaryStep
+
+_FIRST_BLOCK_STEPS, _MOST_BLOCKS = 4, 128  # past that, neighbours are merged, so that memory stays flat
+_ORDINARY_STEPS = 32  # those around the timed step, which it is checked against
+
+# A slowdown sets the median of the first blocks against that of the last, so that one slow block is none.
+_BLOCKS_COMPARED = 3
+_SLOWDOWN = 1.5  # shared machines drift by less
+_ONSET = 1.2  # it began after the last block that was within this factor of the first ones
+
+
+class Lag(NamedTuple):
+    """How a device that runs behind the host kept up with it, in seconds of forward and backward."""
+
+    kept_up: float  # in passes that it finished as soon as the host had launched them
+    could_idle: float  # the most that it can have waited for the host
+
+
+@dataclass
+class Block:
+    """Some measured steps in a row."""
+
+    first_step: int
+    steps: int = 0
+    flops: float = 0.0
+    seconds: dict[Activity, float] = field(default_factory=dict)
+
+    def add(self, steps: int, flops: float, seconds: dict[Activity, float]) -> None:
+        self.steps += steps
+        self.flops += flops
+        sums = self.seconds
+        for activity, spent in seconds.items():
+            sums[activity] = sums.get(activity, 0.0) + spent
+
+    @property
+    def step_seconds(self) -> float:
+        return sum(spent for activity, spent in self.seconds.items() if phase_of(activity) not in PAUSES) / self.steps
+
+
+class Slowdown(NamedTuple):
+    since_step: int
+    step_seconds_before: float
+    step_seconds_now: float
+    lost: dict[Activity, float]  # seconds since then, beyond the pace of the first steps
+
+    @property
+    def grew_most(self) -> Activity:
+        return max(self.lost, key=self.lost.__getitem__)
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.ordinary_steps: list[OrdinaryStep] = []
+        self.steps_with: Counter[Activity] = Counter()  # a first batch, a save or a compilation
+        self.kept_up_seconds = 0.0
+        self.full_blocks = 0  # so far, however they have been merged
+        self._blocks: list[Block] = []
+        self._block_steps = _FIRST_BLOCK_STEPS
+        self._after_last_step: dict[Activity, float] = {}
+
+    def add(self, number: int, record: StepRecord, seconds: dict[Activity, float], lag: Lag | None) -> None:
+        if Phase.CHECKPOINT in seconds:
+            self.steps_with[Phase.CHECKPOINT] += 1
+        if record.left_out:
+            self.steps_with[Phase.COMPILE] += Phase.COMPILE in record.seconds
+            return
+        if not record.steps:
+            self._after_last_step = seconds
+            return
+        if FIRST_BATCH in seconds:
+            self.steps_with[FIRST_BATCH] += 1
+        if lag:
+            self.kept_up_seconds += lag.kept_up
+        if len(self.ordinary_steps) < _ORDINARY_STEPS:
+            passes = sum(map(record.seconds_in, PASSES))
+            self.ordinary_steps.append(OrdinaryStep(passes, record.flops.model, lag.could_idle if lag else passes))
+        if not self._blocks or self._blocks[-1].steps >= self._block_steps:
+            self._begin_block(number)
+        self._blocks[-1].add(1, record.flops.model, seconds)
+
+    def total(self) -> Block:
+        total = _merged(self._blocks)
+        total.add(0, 0.0, self._after_last_step)
+        return total
+
+    def slowdown(self) -> Slowdown | None:
+        """Steps that have become slower, and have stayed so, with no more FLOPs to account for it."""
+        blocks = [block for block in self._blocks if block.steps >= self._block_steps]
+        if len(blocks) < 2 * _BLOCKS_COMPARED:
+            return None
+        first, last = blocks[:_BLOCKS_COMPARED], blocks[-_BLOCKS_COMPARED:]
+        usual = sorted(first, key=lambda block: block.step_seconds)[_BLOCKS_COMPARED // 2]
+        if not usual.step_seconds or min(_slowness(block, usual) for block in last) < _SLOWDOWN:
+            return None
+        onset = max(index for index, block in enumerate(blocks) if _slowness(block, usual) < _ONSET) + 1
+        since = _merged(self._blocks[onset:])
+        lost = {}
+        for activity, spent in since.seconds.items():
+            if phase_of(activity) not in PAUSES:
+                lost[activity] = max(spent - usual.seconds.get(activity, 0.0) * since.steps / usual.steps, 0.0)
+        return Slowdown(since.first_step, usual.step_seconds, median(block.step_seconds for block in last), lost)
+
+    def _begin_block(self, number: int) -> None:
+        self.full_blocks += bool(self._blocks)
+        if len(self._blocks) == _MOST_BLOCKS:
+            self._blocks = [_merged(self._blocks[i : i + 2]) for i in range(0, _MOST_BLOCKS, 2)]
+            self._block_steps *= 2
+        self._blocks.append(Block(number))
+
+
+def _merged(blocks: Iterable[Block]) -> Block:
+    merged = None
+    for block in blocks:
+        merged = merged or Block(block.first_step)
+        merged.add(block.steps, block.flops, block.seconds)
+    return merged or Block(0)
+
+
+def _slowness(block: Block, usual: Block) -> float:
+    slowness = block.step_seconds / usual.step_seconds
+    if usual.flops > 0 and block.flops > 0:
+        more_work = (block.flops / block.steps) / (usual.flops / usual.steps)
+        return slowness / max(more_work, 1.0)
+    return slowness

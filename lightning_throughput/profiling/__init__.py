@@ -1,0 +1,1 @@
+"""One step timed operator by operator, which opens up forward and backward."""

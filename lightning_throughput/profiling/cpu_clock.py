@@ -1,0 +1,66 @@
+"""A clock for timing operators on a CPU that other processes use too."""
+
+import sys
+import time
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+from lightning_throughput.hardware.clock import Clock
+
+if sys.platform == "linux":
+    import resource
+
+
+class _Mark(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # of this thread
+    sleeps: int  # how often it has given up its core of its own accord
+
+
+class SharedCpuClock:
+    """The kernel takes a core away for milliseconds at a time, which would make whatever ran then look slow.
+
+    So where the thread did not sleep, we take its CPU time, and spread the time that it lost evenly over all of that.
+    """
+
+    times_phases = True
+
+    def __init__(self) -> None:
+        self._last = self._now()
+        self._awake_seconds = self._awake_cpu_seconds = 0.0
+
+    def mark(self) -> _Mark:
+        last, now = self._last, self._now()
+        if now.sleeps == last.sleeps:
+            self._awake_seconds += now.seconds - last.seconds
+            self._awake_cpu_seconds += now.cpu_seconds - last.cpu_seconds
+        self._last = now
+        return now
+
+    def wait(self, mark: _Mark) -> None:
+        pass
+
+    def spans(self, marks: list[_Mark]) -> Iterable[float]:
+        stretch = self._awake_seconds / self._awake_cpu_seconds if self._awake_cpu_seconds else 1.0
+        for start, end in pairwise(marks):
+            if end.sleeps == start.sleeps:
+                yield (end.cpu_seconds - start.cpu_seconds) * stretch
+            else:
+                yield end.seconds - start.seconds
+
+    def release(self, marks: Iterable[_Mark]) -> None:
+        pass
+
+    @staticmethod
+    def _now() -> _Mark:
+        return _Mark(time.perf_counter(), time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)
+
+
+def clock_for_operators(clock: Clock, device_type: str) -> Clock:
+    """The run's own clock, unless that is the real time of a CPU whose kernel keeps exact accounts of a thread."""
+    if sys.platform != "linux" or device_type != "cpu" or clock.mark is not time.perf_counter:
+        return clock
+    # Sandboxes count CPU time in ticks, and sleeps not at all. Any thread that has started up has slept.
+    keeps_accounts = time.thread_time() != time.thread_time() and resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return SharedCpuClock() if keeps_accounts else clock
