@@ -279,6 +279,7 @@ class ThroughputMFUCallback(EitherCallback):
             uses_bf16="bf16" in str(trainer.precision),
             loaders=attempt("Following Lightning's loaders", lambda: loop.loaders) or (),
             totals=totals,
+            optimizers=trainer.optimizers,
             knowledge=self._knowledge.pop(loop.stage, None),
         )
         monitor = Monitor(job, self._options, self._messages, self.machine)
