@@ -35,7 +35,7 @@ def is_in_use() -> bool:
     """Whether anything in this process has been passed to `torch.compile`."""
     from torch._dynamo.eval_frame import cached_backends
 
-    return bool(cached_backends)
+    return any(backend is not None for backend in cached_backends.values())  # `disable` leaves a None
 
 
 def is_tracing() -> bool:
