@@ -44,7 +44,8 @@ class Diagnosis:
             self._messages.attempt(_WHAT, self._warn_of_slowdown)
 
     def complete(self, state: RankState) -> RankState:
-        """Adds what other ranks need to know."""
+        """Adds what other ranks need to know. The device has finished all steps so far."""
+        self.timed_step.read()
         profile = self.timed_step.profile
         collective_seconds = profile.collective_seconds if profile else math.nan
         return state._replace(gc_seconds=self._collections.seconds, collective_seconds=collective_seconds)

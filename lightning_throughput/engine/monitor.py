@@ -121,6 +121,8 @@ class Monitor:
         predictor = self._batches.predictor
         if predictor and predictor.observer:
             predictor.observer.set_optimizing(phase is Phase.OPTIMIZER)
+        if self._timed_step.has_begun:
+            self._timed_step.set_optimizing(phase is Phase.OPTIMIZER)
         if self._awaits_first_batch and phase is Phase.DATA_WAIT:
             return phase_of(self._recorder.enter(FIRST_BATCH))
         return phase_of(self._recorder.enter(phase))

@@ -57,7 +57,7 @@ class Recorder:
         world_size: int,
         messages: Messages,
     ) -> None:
-        self.clock, self._mark, self._host_seconds, self._read = clock, clock.mark, host_seconds, read
+        self.clock, self._mark, self.host_seconds, self._read = clock, clock.mark, host_seconds, read
         self.runs_behind = not isinstance(clock, HostClock)
         self.timeline = Timeline()
         self.on_enter: Callable[[Activity], None] | None = None
@@ -151,7 +151,7 @@ class Recorder:
             self._messages.failed("Reading the device", error)
         self._activities.append(activity)
         if self.runs_behind:
-            self._host_times.append(self._host_seconds())
+            self._host_times.append(self.host_seconds())
 
     def _step_so_far(self, left_out_as: Phase | None) -> _Step:
         return _Step(self.steps, self._marks, self._activities, self._host_times, self._micro_batches, left_out_as)

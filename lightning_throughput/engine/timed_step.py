@@ -5,7 +5,7 @@ from lightning_throughput.engine.recorder import Recorder
 from lightning_throughput.engine.records import PASSES, Activity, Phase
 from lightning_throughput.flops.predict.predictor import Predictor
 from lightning_throughput.messages import Messages
-from lightning_throughput.profiling.cpu_clock import clock_for_operators
+from lightning_throughput.profiling.clocks import clock_for_operators
 from lightning_throughput.profiling.records import Profile
 from lightning_throughput.profiling.timer import OperatorTimer
 
@@ -26,8 +26,11 @@ class TimedStep:
         self.is_wanted = job.is_training
         self.has_begun = False  # in this micro-batch
         self._attempts_left = _ATTEMPTS
+        # The timer moves through these three in turn.
         self._timer: OperatorTimer | None = None
-        self._result: Profile | None = None
+        self._stopped: OperatorTimer | None = None
+        self._unread: OperatorTimer | None = None
+        self._micro_batches = 1
 
     def start_if_due(self, predictor: Predictor) -> None:
         """Of a step's micro-batches it takes the last, since only that one reduces gradients."""
@@ -41,39 +44,52 @@ class TimedStep:
         self.has_begun = True
         self._messages.attempt(_WHAT, self._start)
 
+    def set_optimizing(self, optimizing: bool) -> None:
+        if self._timer:
+            self._timer.set_optimizing(optimizing)
+
     def stop(self) -> None:
         timer, self._timer, self._recorder.on_enter = self._timer, None, None
         if timer:
-            before = self._recorder.enter(Phase.OBSERVATION)
-            self._result = self._messages.attempt(_WHAT, timer.stop)
-            self._recorder.enter(before)
+            try:
+                timer.stop()
+                self._stopped = timer
+            except Exception as error:
+                self._messages.failed(_WHAT, error)
 
     def end(self, is_usable: bool) -> None:
-        """After a micro-batch for which `has_begun` is true."""
-        self.stop()
-        result, self._result, self.has_begun = self._result, None, False
-        if result and is_usable:
-            result.micro_batches = self._recorder.micro_batches_in_step + 1
-            self.profile = result
-        self.is_wanted = result is not None and not is_usable and self._attempts_left > 0
+        """After `stop`, for a micro-batch for which `has_begun` is true."""
+        self.has_begun = False
+        self.is_wanted = self._stopped is not None and not is_usable and self._attempts_left > 0
+        if is_usable:
+            self._unread, self._micro_batches = self._stopped, self._recorder.micro_batches_in_step + 1
+        self._stopped = None
+
+    def read(self) -> None:
+        """At a log step, when the device has been waited for in any case."""
+        timer, self._unread = self._unread, None
+        if timer:
+            before = self._recorder.enter(Phase.OBSERVATION)
+            self.profile = self._messages.attempt(_WHAT, timer.read)
+            if self.profile:
+                self.profile.micro_batches = self._micro_batches
+            self._recorder.enter(before)
 
     def abandon(self) -> None:
         """Forget a micro-batch that began and never ended."""
         timer, self._timer, self._recorder.on_enter = self._timer, None, None
         if timer:
             timer.cancel()
-        self._result, self.has_begun = None, False
+        self._stopped, self.has_begun = None, False
         self.is_wanted = self.is_wanted and self._attempts_left > 0
 
     def _start(self) -> None:
         job = self._job
-        clock = clock_for_operators(self._recorder.clock, job.device.type)
+        clock = clock_for_operators(self._recorder.clock, job.device.type, self._recorder.host_seconds)
         self._timer = OperatorTimer(job.model, clock, job.device.type, job.ranks.world_size > 1)
         self._recorder.on_enter = self._on_enter
         self._timer.start()
 
     def _on_enter(self, activity: Activity) -> None:
         if self._timer:
-            if isinstance(activity, Phase):
-                self._timer.set_optimizing(activity is Phase.OPTIMIZER)
             self._timer.set_timing(activity in PASSES)

@@ -72,7 +72,7 @@ class Origins:
         may_be_generation = not torch.is_grad_enabled()
         frame: FrameType | None = sys._getframe(1)
         while frame and not timing.starts_backward(frame):
-            source = frame.f_globals.get("__name__") or ""
+            source = frame.f_globals.get("__name__") or ""  # generated code has none
             if source.startswith(_LOOPS):
                 break
             function = frame.f_code.co_name
@@ -82,7 +82,7 @@ class Origins:
                     layer = self.names.get(id(module))
                 elif place is None and _LOSS_FUNCTION.search(function):
                     is_loss = True
-            if place is None and source.partition(".")[0] not in _LIBRARIES:
+            if place is None and source and source.partition(".")[0] not in _LIBRARIES:
                 place = f"{_short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
             if may_be_generation and _GENERATING_FUNCTION.match(function):
                 is_generation = True

@@ -4,6 +4,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from lightning_throughput.hardware.clock import Clock
+from lightning_throughput.profiling.clocks import QueueClock
 from lightning_throughput.profiling.records import Operator, Origin, Profile, Stall
 
 # An operator this small is done in a few microseconds on any device. Its time is the cost of launching it.
@@ -11,7 +12,9 @@ _TINY_BYTES, _TINY_FLOPS = 2**16, 2**17
 # Some are slower to launch than others, all the more under our eyes. Past this many times their median, it is work.
 _LAUNCH_SPREAD = 20
 
-_LEAST_STALL = 1e-3  # seconds. The usual Python between two operators takes a hundredth of that
+_KEEPING_UP = 0.9  # of a compiled graph's time on the device, its launch took at least this share
+
+_LEAST_STALL = 2e-3  # seconds. The usual Python between two operators takes a hundredth of that
 
 
 class Timing(NamedTuple):
@@ -39,6 +42,11 @@ def add_timings(profile: Profile, timings: list[Timing], clock: Clock) -> None:
         return
     clock.wait(timings[-1].marks[-1])
     gaps, spans = zip(*[tuple(clock.spans(timing.marks)) for timing in timings])
+    profile.clock_resolves_operators |= any(spans)
+    if isinstance(clock, QueueClock):
+        waits = [_wait_for_launch(timing, span, clock) for timing, span in zip(timings, spans)]
+        profile.host_seconds += sum(waits)
+        spans = tuple(span - wait for span, wait in zip(spans, waits))
     usual_gap = median(gaps)
     tiny_spans = [span for timing, span in zip(timings, spans) if timing.operator and timing.is_tiny]
     launch = median(tiny_spans) if tiny_spans else 0.0
@@ -58,6 +66,14 @@ def add_timings(profile: Profile, timings: list[Timing], clock: Clock) -> None:
         if timing.sync:
             profile.syncs[timing.sync, timing.origin.place] += 1
             profile.seconds_before_last_sync = operator_seconds
+
+
+def _wait_for_launch(timing: Timing, span: float, clock: QueueClock) -> float:
+    if timing.operator is None or timing.is_collective:
+        return 0.0
+    wait = min(clock.wait_for_launch(*timing.marks[1:]), span)
+    # A graph's first kernels run while its later ones are launched. Only if the device kept up did it wait.
+    return 0.0 if timing.operator.is_compiled and wait < _KEEPING_UP * span else wait
 
 
 def _add_gap(profile: Profile, timing: Timing, gap: float, usual_gap: float) -> None:

@@ -65,6 +65,7 @@ class Profile:
     host_seconds: float = 0.0  # all that lay between the operators. Watching adds to it, so it is an upper bound
     collectives: int = 0
     collective_seconds: float = 0.0
+    clock_resolves_operators: bool = False  # one that is too coarse gives each of them no time at all
     micro_batches: int = 1  # in a step, of which this was the last
     has_flops: bool = True  # False if some work could not be priced
 

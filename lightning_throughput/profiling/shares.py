@@ -53,7 +53,7 @@ class OtherRanks(NamedTuple):
 def scale(profile: Profile, steps: Sequence[OrdinaryStep], others: OtherRanks, runs_behind: bool) -> Shares | None:
     """None if the timed step and the ordinary ones disagree grossly."""
     operators = profile.operator_seconds * profile.micro_batches
-    if not steps or not operators > 0:
+    if not steps or not profile.clock_resolves_operators:
         return None
     seconds, could_idle = _expected(profile, steps)
     seconds *= 1 - others.wait
@@ -70,10 +70,10 @@ def scale(profile: Profile, steps: Sequence[OrdinaryStep], others: OtherRanks, r
         communication = max(communication, unexplained - could_idle)
     host = min(between, unexplained - communication, could_idle)
     explained = operators + host + communication
-    if not seconds / _GROSS_FACTOR <= explained <= seconds * _GROSS_FACTOR or _are_erratic(steps):
+    computing = operators + host
+    if not seconds / _GROSS_FACTOR <= explained <= seconds * _GROSS_FACTOR or not computing > 0 or _are_erratic(steps):
         return None
 
-    computing = operators + host
     stalled = sum(profile.stalls.values()) * profile.micro_batches
     # Watching slows all Python alike, so stalls keep their length only as far as the host's time has room for them.
     per_stalled_second = min(host / stalled, 1.0) * profile.micro_batches / computing if stalled else 0.0

@@ -52,13 +52,16 @@ class OperatorTimer(Observer):
     def cancel(self) -> None:
         self._patches.undo()
 
-    def stop(self) -> Profile:
+    def stop(self) -> None:
         self.set_timing(False)
         self.cancel()
         if self._fault:
             raise self._fault
-        add_timings(self._profile, self._unread, self._clock)
         self._profile.has_flops = not self.hidden()
+
+    def read(self) -> Profile:
+        """After `stop`. It waits for the device to finish the micro-batch."""
+        add_timings(self._profile, self._unread, self._clock)
         return self._profile
 
     def set_timing(self, is_timing: bool) -> None:

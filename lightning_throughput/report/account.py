@@ -43,7 +43,10 @@ class Account:
     @property
     def host(self) -> float:
         """The seconds of them in which the device waited for the host."""
-        return min(self.passes * self.shares.host, self.seconds["compute"]) if self.shares else 0.0
+        if self.shares is None:
+            return 0.0
+        # Tiny operators count as the host's, but for the time that their arithmetic takes at the peak.
+        return max(min(self.passes * self.shares.host, self.seconds["compute"] - (self.useful or 0.0)), 0.0)
 
     @property
     def real_work(self) -> float:

@@ -69,3 +69,7 @@ class SummaryData:
         for name in ("kinds", "modules"):
             costs = [Cost(**cost) if isinstance(cost, dict) else cost for cost in getattr(self, name)]
             object.__setattr__(self, name, costs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks the newer fields."""
+        type(self).__init__(self, **state)

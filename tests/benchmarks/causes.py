@@ -364,7 +364,8 @@ def on_two_ranks(name):
         subprocess.Popen(command, env={**shared, "LOCAL_RANK": str(rank)}, stdout=subprocess.PIPE) for rank in (0, 1)
     ]
     try:
-        return json.loads([worker.communicate(timeout=600)[0] for worker in workers][0].splitlines()[-1])
+        outputs = [worker.communicate(timeout=600)[0] for worker in workers]
+        return json.loads(outputs[0].splitlines()[-1])
     finally:
         for worker in workers:
             worker.kill()

@@ -42,14 +42,17 @@ def test_the_breakdown_shares_out_the_wall_time(time):
     summary = planted(time, (8, 4), loading=1.5, validation=5, saving=2, optimizing=0.5, recomputed=True)
     seconds = {
         "warmup": 10,
+        "observation": 5,
         "validation": 20,
         "checkpoint": 8,
-        "data_wait": 57,
-        "optimizer": 19,
+        "data_wait": 55.5,
+        "optimizer": 18.5,
+        "compile": 0,
+        "communication": 0,
         "rank_wait": 0,
         "other": 0,
     }
-    seconds |= {"recompute": 114 / 4, "padding": 114 * 3 / 16, "compute": 114 * 9 / 16}
+    seconds |= {"recompute": 111 / 4, "padding": 111 * 3 / 16, "compute": 111 * 9 / 16}
     assert summary.wall_seconds == time.now == 228
     assert summary.breakdown == pytest.approx({key: value / 228 for key, value in seconds.items()})
     assert [finding.cause for finding in summary.findings] == ["data_wait", "recompute", "padding", "validation"]
@@ -60,8 +63,8 @@ def test_the_breakdown_shares_out_the_wall_time(time):
     [
         ("data_wait", {"loading": 3}, 1, "num_workers"),
         ("padding", {"lengths": (6, 2)}, 1, "LengthAwareSampler"),
-        ("validation", {"validation": 57}, 2, "val_check_interval"),
-        ("checkpoint", {"saving": 14.25}, 0.5, "every_n_train_steps"),
+        ("validation", {"validation": 55.5}, 2, "val_check_interval"),
+        ("checkpoint", {"saving": 13.875}, 0.5, "every_n_train_steps"),
         ("recompute", {"recomputed": True}, 1 / 3, "selective"),
     ],
 )

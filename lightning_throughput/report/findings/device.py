@@ -58,6 +58,8 @@ def memory_bound(account: Account, claims: Claims) -> list[Suspect]:
     shares = account.shares
     if shares is None or account.is_host_bound or not shares.profile.has_flops:
         return []
+    if account.evidence.detects_anomalies:  # its checks are such operators
+        return []
 
     def counts(operator: Operator) -> bool:
         is_claimed = operator.is_generation and GENERATION in claims

@@ -33,7 +33,7 @@ def each_step(account: Account, seconds: float) -> str:
 
 
 def unclaimed_launching(account: Account, claims: Claims) -> float:
-    seconds = account.passes * account.shares.launching if account.shares else 0.0
+    seconds = min(account.passes * account.shares.launching, account.host) if account.shares else 0.0
     return max(seconds - claims.get(LAUNCHING, 0.0), 0.0)
 
 

@@ -1,12 +1,12 @@
-"""A clock for timing operators on a CPU that other processes use too."""
+"""Clocks for timing single operators. They correct what is too small to matter over a whole step."""
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from lightning_throughput.hardware.clock import Clock
+from lightning_throughput.hardware.clock import Clock, HostClock
 
 if sys.platform == "linux":
     import resource
@@ -57,8 +57,43 @@ class SharedCpuClock:
         return _Mark(time.perf_counter(), time.thread_time(), resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)
 
 
-def clock_for_operators(clock: Clock, device_type: str) -> Clock:
-    """The run's own clock, unless that is the real time of a CPU whose kernel keeps exact accounts of a thread."""
+class _QueueMark(NamedTuple):
+    event: Any
+    host_seconds: float
+
+
+class QueueClock:
+    """A device's events, each with the host's time. Between two events, an idle device also waits for the launch."""
+
+    times_phases = True
+
+    def __init__(self, events: Clock, host_seconds: Callable[[], float]) -> None:
+        self._events, self._host_seconds = events, host_seconds
+        events.wait(events.mark())
+        self._in_step = self.mark()  # the device is idle, so it reaches this one as soon as it is set
+
+    def mark(self) -> _QueueMark:
+        return _QueueMark(self._events.mark(), self._host_seconds())
+
+    def wait(self, mark: _QueueMark) -> None:
+        self._events.wait(mark.event)
+
+    def spans(self, marks: list[_QueueMark]) -> Iterable[float]:
+        return self._events.spans([mark.event for mark in marks])
+
+    def release(self, marks: Iterable[_QueueMark]) -> None:
+        pass  # the run needs only a few of so many
+
+    def wait_for_launch(self, start: _QueueMark, end: _QueueMark) -> float:
+        """From when the device reached `start` until the host had set `end`."""
+        (reached_start,) = self.spans([self._in_step, start])
+        return max(end.host_seconds - self._in_step.host_seconds - reached_start, 0.0)
+
+
+def clock_for_operators(clock: Clock, device_type: str, host_seconds: Callable[[], float]) -> Clock:
+    """`clock` is the run's own."""
+    if not isinstance(clock, HostClock):
+        return QueueClock(clock, host_seconds)
     if sys.platform != "linux" or device_type != "cpu" or clock.mark is not time.perf_counter:
         return clock
     # Sandboxes count CPU time in ticks, and sleeps not at all. Any thread that has started up has slept.
