@@ -83,7 +83,12 @@ def test_runs_side_by_side(runs, capsys, picture):
 def test_the_first_format_opens_whole(encoding):
     Path("copy.json").write_text(FIRST_FORMAT.read_text(), encoding=encoding, newline="\r\n")
     stored = json.loads(FIRST_FORMAT.read_text())
-    assert json.loads(RunSummary.load("copy.json").to_json()) == {**stored, "version": 2, "headline": "tokens"}
+    loaded = json.loads(RunSummary.load("copy.json").to_json())
+    assert {key: value for key, value in loaded.items() if key in stored or value} == {
+        **stored,
+        "version": 2,
+        "headline": "tokens",
+    }
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def gpu(monkeypatch):
 def test_time_is_the_devices_own(gpu, log_every):
     run = fit(Module(step=lambda net, batch: gpu.launch(1)), [tokens(1, 1)] * 20, {"log_every_n_steps": log_every})
     rates = run.log["throughput/batches_per_sec"]
-    assert rates == pytest.approx([1] * (18 if log_every == 1 else 2))
+    assert rates == pytest.approx([1] * (17 if log_every == 1 else 2))
 
 
 @pytest.mark.parametrize(("loading", "idle"), [(0.5, 0), (1.99, 0.5)])
@@ -76,7 +76,7 @@ def test_data_wait_is_the_time_the_device_stood_idle(gpu, loading, idle):
 
 def test_the_host_waits_only_at_log_steps_and_events_are_reused(gpu):
     fit(Module(step=lambda net, batch: gpu.launch(1)), [tokens(1, 1)] * 2000, {"log_every_n_steps": 1000})
-    assert gpu.waits == [1000, 2000]
+    assert gpu.waits == [13, 1000, 2000]  # and before the step whose operators are timed
     assert gpu.events < 6 * 2 * 256
 
 
@@ -96,7 +96,7 @@ def test_no_value_of_a_tensor_is_read_between_log_steps(monkeypatch, has_model):
     trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), log_every_n_steps=20)
     module = Module(llama(), lm_loss) if has_model else Module(mlp(), through(4, 16))
     trainer.fit(module, Batches([padded([8, 5], prompt=3), packed([3, 5], [8])] * 20))
-    assert steps - {0, 1, 2} == {20, 40}  # the first two steps are observed
+    assert steps - {0, 1, 2, 13} == {20, 40}  # the first two steps are observed, and one is timed
     assert trainer.logger["seen/loss_tokens"] == [200, 400]
 
 
@@ -107,7 +107,7 @@ def test_no_value_of_a_tensor_is_read_between_log_steps(monkeypatch, has_model):
 def test_a_batch_costs_at_most_four_launches(batch, options):
     class Launches(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if not func.is_view and 5 <= trainer.global_step < 15:
+            if not func.is_view and 3 <= trainer.global_step < 13:
                 self.count += 1
             return func(*args, **(kwargs or {}))
 

@@ -254,7 +254,7 @@ def test_no_observed_step_is_in_a_profile_of_torchs():
 def test_metadata_has_no_say_in_what_is_observed(time, metadata):
     batches = [{"x": torch.ones(4, 16, requires_grad=True), "metadata": metadata(step)} for step in range(50)]
     run = fit(Module(mlp(), lambda net, batch: net(batch["x"]).sum()), batches)
-    assert (run.summary.observed_steps, run.summary.totals["samples"], run.warnings) == (2, 200, [])
+    assert (run.summary.observed_steps, run.summary.totals["samples"], run.warnings) == (3, 200, [])
     assert run.summary.totals["flops"] == 50 * STEP
 
 

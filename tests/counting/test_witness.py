@@ -357,7 +357,7 @@ def test_the_padding_of_waveforms(time, batch):
         time.spend(1)
         return net((next(iter(batch.values())) if isinstance(batch, dict) else batch[0])[:, None]).mean()
 
-    summary = fit(Module(nn.Conv1d(1, 2, 10, 10), step), [batch] * STEPS).summary
+    summary = fit(Module(nn.Conv1d(1, 2, 10, 10), step), [batch] * 12).summary
     assert summary.rates["throughput/device/useful_mfu"] / summary.rates["throughput/device/mfu"] == pytest.approx(
         22 / 64
     )

@@ -107,12 +107,12 @@ def test_nvml_failing_in_the_middle_of_a_run(card):
 
 def test_throttling_is_a_finding(card):
     card.reasons = 0x40
-    (finding,) = card.train().summary.findings
+    (finding,) = card.train(steps=12).summary.findings
     assert (finding.cause, finding.gain) == ("throttling", pytest.approx(2000 / 1200 - 1))
 
 
 def test_float32_on_tensor_cores_is_a_finding(card):
-    (finding,) = card.train(precision="32-true").summary.findings
+    (finding,) = card.train(steps=12, precision="32-true").summary.findings
     assert finding.cause == "float32" and "bf16-mixed" in finding.change
 
 
