@@ -25,9 +25,9 @@ import torch
 import transformers as T
 from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning_throughput.ranks import Ranks
 
 from lightning_throughput import ThroughputMFUCallback, adapter, patches
+from lightning_throughput.ranks import Ranks
 from tests.distributed.launch import free_port
 from tests.helpers import QUIET, Batches, padded
 
