@@ -82,7 +82,7 @@ class Origins:
                     layer = self.names.get(id(module))
                 elif place is None and _LOSS_FUNCTION.search(function):
                     is_loss = True
-            if place is None and source and source.partition(".")[0] not in _LIBRARIES:
+            if place is None and _is_users(source, function):
                 place = f"{_short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
             if may_be_generation and _GENERATING_FUNCTION.match(function):
                 is_generation = True
@@ -90,6 +90,11 @@ class Origins:
                 break
             frame = frame.f_back
         return Origin(LOSS if is_loss else layer or STEP, place, is_generation)
+
+
+def _is_users(source: str, function: str) -> bool:
+    """Every operator on a tensor subclass passes through the same line of its `__torch_function__`."""
+    return bool(source) and source.partition(".")[0] not in _LIBRARIES and not function.startswith("__torch_")
 
 
 @cache

@@ -14,6 +14,10 @@ _LAUNCH_SPREAD = 20
 
 _KEEPING_UP = 0.9  # of a compiled graph's time on the device, its launch took at least this share
 
+# On a CPU, watching made launching eight to thirty times as slow, by up to so many seconds for a gap or an operator.
+# Taking off only this share of it leaves an upper bound.
+_WATCHING_SECONDS, _WATCHING_SHARE = 2e-4, 0.75
+
 _LEAST_STALL = 2e-3  # seconds. The usual Python between two operators takes a hundredth of that
 
 
@@ -60,7 +64,7 @@ def add_timings(profile: Profile, timings: list[Timing], clock: Clock) -> None:
         elif timing.operator:
             is_all_launch = timing.is_tiny and span < _LAUNCH_SPREAD * launch
             seconds = 0.0 if is_all_launch else max(span - launch, 0.0)
-            profile.host_seconds += span - seconds
+            profile.host_seconds += _unwatched(span - seconds)
             operator_seconds += seconds
             _add_operator(profile, timing, timing.operator, seconds)
         if timing.sync:
@@ -76,13 +80,17 @@ def _wait_for_launch(timing: Timing, span: float, clock: QueueClock) -> float:
     return 0.0 if timing.operator.is_compiled and wait < _KEEPING_UP * span else wait
 
 
+def _unwatched(seconds: float) -> float:
+    return seconds - _WATCHING_SHARE * min(seconds, _WATCHING_SECONDS)
+
+
 def _add_gap(profile: Profile, timing: Timing, gap: float, usual_gap: float) -> None:
     unusual = gap - usual_gap
     if unusual > 0 and timing.waits_for_ranks:
         profile.collective_seconds += unusual
-        profile.host_seconds += usual_gap
+        profile.host_seconds += _unwatched(usual_gap)
         return
-    profile.host_seconds += gap
+    profile.host_seconds += _unwatched(gap)
     if unusual >= _LEAST_STALL:
         origin = timing.origin
         profile.stalls[Stall(origin.module, timing.previous_place, origin.place, origin.is_generation)] += unusual

@@ -62,7 +62,7 @@ class Profile:
     calls_by_place: Counter[str] = field(default_factory=Counter)
     syncs: Counter[tuple[str, str | None]] = field(default_factory=Counter)  # by what it was, and its place
     seconds_before_last_sync: float = 0.0  # of operators
-    host_seconds: float = 0.0  # all that lay between the operators. Watching adds to it, so it is an upper bound
+    host_seconds: float = 0.0  # at most, between the operators and in launching them
     collectives: int = 0
     collective_seconds: float = 0.0
     clock_resolves_operators: bool = False  # one that is too coarse gives each of them no time at all

@@ -14,6 +14,7 @@ _MOST_GAIN = 999.0  # where a cause took all of the time
 
 # Without a finding, a run that does less useful work than this has lost much to we know not what.
 _LOW_MFU = 0.15
+_LEFT_UNEXPLAINED = 0.5  # of the time. Findings that could save more than that have said enough for now
 
 # Each is told what those before it have claimed, so that no second is counted twice.
 SUSPECTS: tuple[Callable[[Account, Claims], list[Suspect]], ...] = (
@@ -82,15 +83,17 @@ def verdict(account: Account, findings: list[Finding], setup: Setup) -> str:
         return "Nothing stands out, but without MFU we cannot tell how well the device is used."
     # The share of the training time that would be left if every finding gained all that it can.
     left = 1 - sum(finding.gain / (1 + finding.gain) for finding in findings)
-    if mfu >= _LOW_MFU * left:
-        return "" if findings else "Nothing stands out."
+    if findings and (left < _LEFT_UNEXPLAINED or mfu >= _LOW_MFU * left):
+        return ""
+    if mfu >= _LOW_MFU:
+        return "Nothing stands out."
+    subject = "Even with these changes, most of the peak would be lost" if findings else "Most of the peak is lost"
     if account.shares:
-        why = "it is spread over the rows above, and no one change would win it back"
-    elif setup.flops_source != "observation":
+        return f"{subject}, and we cannot say why."
+    if setup.flops_source != "observation":
         why = f"with {setup.flops_source}, no step's operators are timed"
     elif account.evidence.profile is None:
         why = "no step's operators were timed"
     else:
         why = "the times of one step's operators did not fit the other steps"
-    subject = "Even with these changes, most of the peak would be lost" if findings else "Most of the peak is lost"
     return f"{subject}, and we cannot say why: {why}."

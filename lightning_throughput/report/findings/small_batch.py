@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from lightning_throughput.engine.records import Phase
-from lightning_throughput.profiling.records import MATMUL, MEMORY_BOUND, Operator
+from lightning_throughput.profiling.records import MEMORY_BOUND, Operator
 from lightning_throughput.report.account import Account
 from lightning_throughput.report.findings.advice import words
 from lightning_throughput.report.findings.device import is_table_gradient
@@ -43,7 +43,8 @@ def fixed_costs(account: Account, claims: Claims) -> list[Suspect]:
     candidates = []
     if optimizer > _OPTIMIZER_SHARE * whole:
         candidates.append(_optimizer(account))
-    if launching > _HOST_SHARE * whole or (account.is_host_bound and launching > account.host / 2):
+    launches_many = launching > _HOST_SHARE * whole or (account.is_host_bound and launching > account.host / 2)
+    if launches_many:
         candidates.append(_launching(account, launching))
     if loop > _HOST_SHARE * whole:
         candidates.append(_loop(account, loop))
@@ -53,9 +54,7 @@ def fixed_costs(account: Account, claims: Claims) -> list[Suspect]:
         return []
 
     first = max(candidates, key=lambda suspect: suspect.seconds)
-    on_device = _fixed_on_device(account, claims, has_small_matmuls=small is not None)
-    if account.shares is None and account.is_host_bound:
-        on_device = 0.0  # it is in `launching`
+    on_device = _fixed_on_device(account, claims, small is not None, launches_many)
     most_saved = optimizer + loop + launching + on_device
     evidence = first.evidence
     if most_saved > 1.25 * first.seconds:
@@ -69,12 +68,23 @@ def _loop_seconds(account: Account) -> float:
     return max(account.seconds["other"] - named, 0.0)
 
 
-def _fixed_on_device(account: Account, claims: Claims, has_small_matmuls: bool) -> float:
-    if has_small_matmuls:  # the batch is so small that all but the arithmetic itself may be fixed
-        return max(unclaimed_device(account, claims) - (account.useful or 0.0), 0.0)
-    if account.shares is None:
+def _fixed_on_device(account: Account, claims: Claims, has_thin_matmuls: bool, has_tiny_operators: bool) -> float:
+    """The device's seconds that may not grow with the batch."""
+    shares, on_device = account.shares, unclaimed_device(account, claims)
+    if shares is None:
         return 0.0
-    return min(account.passes * account.shares.of_operators(is_table_gradient), unclaimed_device(account, claims))
+    if has_thin_matmuls and account.useful is not None:
+        return max(on_device - account.useful, 0.0)
+    if has_thin_matmuls or has_tiny_operators:
+        share = shares.of_operators(lambda operator: operator.kind == MEMORY_BOUND or _is_thin(account, operator))
+    else:
+        share = shares.of_operators(is_table_gradient)
+    return min(account.passes * share, on_device)
+
+
+def _is_thin(account: Account, operator: Operator) -> bool:
+    short_side = _SHORT_SIDE_ON_GPU if account.evidence.runs_behind else _SHORT_SIDE_ON_CPU
+    return bool(operator.shape) and min(operator.shape) < short_side
 
 
 def _optimizer(account: Account) -> Suspect:
@@ -137,13 +147,12 @@ def _small_matmuls(account: Account, claims: Claims) -> Suspect | None:
     shares, mfu = account.shares, account.rates.get("throughput/device/mfu")
     if shares is None or not shares.profile.flops:
         return None
-    short_side = _SHORT_SIDE_ON_GPU if account.evidence.runs_behind else _SHORT_SIDE_ON_CPU
 
     def multiplies(operator: Operator) -> bool:
         return operator.kind != MEMORY_BOUND and not (operator.is_generation and GENERATION in claims)
 
     def is_small(operator: Operator) -> bool:
-        return multiplies(operator) and operator.kind == MATMUL and min(operator.shape or [short_side]) < short_side
+        return multiplies(operator) and _is_thin(account, operator)
 
     share = shares.of_operators(is_small)
     if not share > shares.of_operators(multiplies) / 2:
