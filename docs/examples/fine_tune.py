@@ -1,4 +1,4 @@
-"""Fine-tunes a text classifier with three common faults, and has a flag to fix each. docs/tuning.md walks through it."""
+"""Fine-tunes a text classifier with three common faults, and a flag to fix each. docs/tuning.md walks through it."""
 
 import argparse
 import inspect
