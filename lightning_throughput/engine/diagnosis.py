@@ -28,14 +28,18 @@ class Diagnosis:
         self._job, self._recorder, self._messages = job, recorder, messages
         self.timed_step = TimedStep(job, recorder, messages)
         patches.on_undo(self.timed_step.abandon)
-        self._collections = GarbageCollections(machine.host_seconds, patches)
+        self._collections = None
+        if job.ranks.world_size > 1:  # where one rank's pause holds up all the others
+            self._collections = GarbageCollections(machine.host_seconds, recorder, patches)
         self._recompilations = messages.attempt("Noticing compilation", Recompilations)
         self._detects_anomalies = False
         self._blocks_checked = 0
 
-    def end_step(self, is_measured: bool) -> None:
-        self._collections.end_step(keep=is_measured)
+    def note_step_left_out(self) -> None:
+        """At its end. The usual step is spared any call here, and every run begins with some that are left out."""
         self._detects_anomalies = torch.is_anomaly_enabled()
+        if self._collections:
+            self._collections.forget_this_step()
 
     def warn_of_slowdown(self) -> None:
         blocks = self._recorder.timeline.full_blocks
@@ -48,7 +52,8 @@ class Diagnosis:
         self.timed_step.read()
         profile = self.timed_step.profile
         collective_seconds = profile.collective_seconds if profile else math.nan
-        return state._replace(gc_seconds=self._collections.seconds, collective_seconds=collective_seconds)
+        gc_seconds = self._collections.seconds if self._collections else math.nan
+        return state._replace(gc_seconds=gc_seconds, collective_seconds=collective_seconds)
 
     def evidence(self) -> Evidence:
         job, attempt = self._job, self._messages.attempt

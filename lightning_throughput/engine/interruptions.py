@@ -5,33 +5,37 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_throughput._torch import recompiles
+from lightning_throughput.engine.recorder import Recorder
+from lightning_throughput.engine.records import PAUSES
 from lightning_throughput.patching import Patches
 
 _OLDEST_GENERATION = 2  # collecting the younger ones takes microseconds
 
 
 class GarbageCollections:
-    """The seconds of full collections in the steps that were kept."""
+    """The seconds of full collections in the training time of measured steps."""
 
-    def __init__(self, host_seconds: Callable[[], float], patches: Patches) -> None:
+    def __init__(self, host_seconds: Callable[[], float], recorder: Recorder, patches: Patches) -> None:
         self.seconds = 0.0
-        self._now = host_seconds
-        self._began = self._in_this_step = 0.0
+        self._now, self._recorder = host_seconds, recorder
+        self._began = 0.0
+        self._last_step, self._seconds_before_last_step = -1, 0.0  # of the last step in which there was one
         gc.callbacks.append(self._on_collection)
         patches.on_undo(self._remove)
 
-    def end_step(self, keep: bool) -> None:
-        if keep:
-            self.seconds += self._in_this_step
-        self._in_this_step = 0.0
+    def forget_this_step(self) -> None:
+        if self._last_step == self._recorder.steps:
+            self.seconds = self._seconds_before_last_step
 
     def _on_collection(self, moment: str, details: dict[str, Any]) -> None:
-        if details["generation"] < _OLDEST_GENERATION:
+        if details["generation"] < _OLDEST_GENERATION or self._recorder.activity in PAUSES:
             return
         if moment == "start":
             self._began = self._now()
-        else:
-            self._in_this_step += self._now() - self._began
+            return
+        if self._last_step != self._recorder.steps:
+            self._last_step, self._seconds_before_last_step = self._recorder.steps, self.seconds
+        self.seconds += self._now() - self._began
 
     def _remove(self) -> None:
         if self._on_collection in gc.callbacks:

@@ -28,7 +28,6 @@ from lightning_throughput.engine.records import (
     RankState,
     StepRecord,
     as_one_second_and_the_rest,
-    phase_of,
 )
 from lightning_throughput.flops.predict.predictor import Observations, Predictor
 from lightning_throughput.hardware.clock import Clock, HostClock
@@ -123,9 +122,8 @@ class Monitor:
             predictor.observer.set_optimizing(phase is Phase.OPTIMIZER)
         if self._timed_step.has_begun:
             self._timed_step.set_optimizing(phase is Phase.OPTIMIZER)
-        if self._awaits_first_batch and phase is Phase.DATA_WAIT:
-            return phase_of(self._recorder.enter(FIRST_BATCH))
-        return phase_of(self._recorder.enter(phase))
+        before = self._recorder.enter(FIRST_BATCH if self._awaits_first_batch and phase is Phase.DATA_WAIT else phase)
+        return before if isinstance(before, Phase) else before.phase
 
     def section(self, kind: str, name: str, phase: Phase = Phase.OTHER) -> AbstractContextManager[None]:
         """A context, to keep and reuse, that gives a name to time outside the model.
@@ -189,19 +187,21 @@ class Monitor:
                 self._step_has_compiled |= compiled
                 self._step_is_observed |= micro_batch.was_observed or was_timed
         if ends_step:
-            left_out_as = self._why_step_is_left_out()
-            self._has_measured_a_step |= left_out_as is None
-            self._observed_steps += self._step_is_observed
-            self._step_has_compiled = self._step_is_observed = False
-            self._diagnosis.end_step(is_measured=left_out_as is None)
-            self._recorder.end_step(left_out_as)
+            if self._step_has_compiled or self._step_is_observed or self._recorder.steps < WARMUP_STEPS:
+                self._leave_step_out()
+            else:
+                self._has_measured_a_step = True
+                self._recorder.end_step(None)
 
-    def _why_step_is_left_out(self) -> Phase | None:
+    def _leave_step_out(self) -> None:
         if self._recorder.steps < WARMUP_STEPS:
-            return Phase.WARMUP
-        if self._step_has_compiled:
-            return Phase.COMPILE
-        return Phase.OBSERVATION if self._step_is_observed else None
+            reason = Phase.WARMUP
+        else:
+            reason = Phase.COMPILE if self._step_has_compiled else Phase.OBSERVATION
+        self._observed_steps += self._step_is_observed
+        self._step_has_compiled = self._step_is_observed = False
+        self._diagnosis.note_step_left_out()
+        self._recorder.end_step(reason)
 
     def after_step(self, step: int, remaining_seconds: Callable[[float], float]) -> Metrics | None:
         """Returns the metrics at a log step. `step` is on the loggers' x-axis, and the same on every rank.

@@ -11,14 +11,12 @@ from lightning_throughput.engine.records import (
     PAUSES,
     Activity,
     Flops,
-    Part,
     Phase,
     RecordQueue,
     StepRecord,
     add_flops,
     add_records,
     as_left_out,
-    phase_of,
     unknown_record,
 )
 from lightning_throughput.engine.timeline import Lag, Timeline
@@ -34,6 +32,8 @@ _MAX_WAITING_ELEMENTS = 2**21  # of copied ids, masks and labels: 16 MiB
 
 # A device that ends a pass within this share of its length after the host has launched it was waiting for the host.
 _KEEPING_UP = 0.05
+
+_PHASES = frozenset(Phase)
 
 
 class _Step(NamedTuple):
@@ -90,11 +90,18 @@ class Recorder:
         """If this step has as many as the one before."""
         return len(self._micro_batches) + 1 == self._micro_batches_in_last_step
 
-    def enter(self, activity: Activity) -> Activity:
+    def enter(self, activity: Activity, mark_anyway: bool = False) -> Activity:
         """From now on, time goes to this activity. Returns the one before."""
         previous = self._activities[-1]
-        if activity is not previous:
-            self._set_mark(activity)
+        if activity is not previous or mark_anyway:
+            try:
+                self._marks.append(self._mark())
+            except Exception as error:
+                self._marks.append(None)  # which makes the step unknown when it is read
+                self._messages.failed("Reading the device", error)
+            self._activities.append(activity)
+            if self.runs_behind:
+                self._host_times.append(self.host_seconds())
             if self.on_enter:
                 self.on_enter(activity)
         return previous
@@ -108,8 +115,9 @@ class Recorder:
         """The step ends at its last mark, where the next one begins."""
         self._recent.append(self._step_so_far(left_out_as))
         self._micro_batches_in_last_step = len(self._micro_batches) or 1
-        self._marks, self._activities, self._host_times = self._marks[-1:], self._activities[-1:], self._host_times[-1:]
-        self._micro_batches = []
+        self._marks, self._activities, self._micro_batches = [self._marks[-1]], [self._activities[-1]], []
+        if self.runs_behind:
+            self._host_times = [self._host_times[-1]]
         self.steps += 1
         too_many = max(self._waiting_batches, len(self._recent)) >= _MAX_WAITING_BATCHES
         if too_many or self._waiting_elements >= _MAX_WAITING_ELEMENTS:
@@ -129,7 +137,7 @@ class Recorder:
     def tail(self, is_final: bool = True) -> StepRecord:
         """What came after the last step: a part of another, validation, a checkpoint."""
         try:
-            self._set_mark(self.activity)
+            self.enter(self.activity, mark_anyway=True)
             self.clock.wait(self._marks[-1])
             step = self._step_so_far(None)
             if step.number < WARMUP_STEPS or any(micro_batch.disturbed for micro_batch in step.micro_batches):
@@ -142,16 +150,6 @@ class Recorder:
         except Exception as error:
             self._messages.failed("Reading the device", error)
             return unknown_record(self._units, steps=0)
-
-    def _set_mark(self, activity: Activity) -> None:
-        try:
-            self._marks.append(self._mark())
-        except Exception as error:
-            self._marks.append(None)  # which makes the step unknown when it is read
-            self._messages.failed("Reading the device", error)
-        self._activities.append(activity)
-        if self.runs_behind:
-            self._host_times.append(self.host_seconds())
 
     def _step_so_far(self, left_out_as: Phase | None) -> _Step:
         return _Step(self.steps, self._marks, self._activities, self._host_times, self._micro_batches, left_out_as)
@@ -198,10 +196,9 @@ class Recorder:
         return Lag(kept_up, could_idle)
 
     def _record(self, step: _Step, by_activity: dict[Activity, float]) -> StepRecord:
-        seconds: dict[Phase, float] = {}
-        for activity, spent in by_activity.items():
-            phase = activity.phase if isinstance(activity, Part) else activity
-            seconds[phase] = seconds.get(phase, 0.0) + spent
+        seconds: dict[Any, float] = by_activity.copy()
+        for part in seconds.keys() - _PHASES:
+            seconds[part.phase] = seconds.get(part.phase, 0.0) + seconds.pop(part)
         counts: Counts = {}
         flops = []
         for micro_batch in step.micro_batches:
@@ -234,7 +231,7 @@ class Section:
         if threading.get_ident() == self._thread:
             before = self._recorder.activity
             self._before.append(before)
-            if phase_of(before) not in PAUSES:
+            if before not in PAUSES:
                 self._recorder.enter(self._activity)
 
     def __exit__(self, *_: Any) -> None:

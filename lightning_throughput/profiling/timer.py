@@ -19,14 +19,16 @@ from lightning_throughput.profiling.records import Operator, Origin, Profile
 _MOST_UNREAD = 8192  # timings. Generation may run a million operators in a step, and each holds three device events
 
 
-class OperatorTimer(Observer):
-    """Our own work lies between an operator's end and the start of the next gap, and so is timed as neither.
+class OperatorTimer:
+    """A listener that passes everything on to an observer, and takes each operator's FLOPs from it.
+
+    Our own work lies between an operator's end and the start of the next gap, and so is timed as neither.
 
     A fault never reaches the step: `stop` raises it.
     """
 
     def __init__(self, model: torch.nn.Module, clock: Clock, device_type: str, has_other_ranks: bool) -> None:
-        super().__init__(model)
+        self._observer = Observer(model)
         self._clock, self._device_type, self._has_other_ranks = clock, device_type, has_other_ranks
         self._origins = Origins(model)
         self._profile = Profile()
@@ -40,6 +42,9 @@ class OperatorTimer(Observer):
         self._graph_bytes: int | None = None  # while a compiled graph runs
         self._previous = Origin()
         self._follows_collective = self._follows_backward = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._observer, name)
 
     def start(self) -> None:
         if not compiler.is_in_use():  # a compiled model would notice the hooks, and compile again
@@ -57,7 +62,7 @@ class OperatorTimer(Observer):
         self.cancel()
         if self._fault:
             raise self._fault
-        self._profile.has_flops = not self.hidden()
+        self._profile.has_flops = not self._observer.hidden()
 
     def read(self) -> Profile:
         """After `stop`. It waits for the device to finish the micro-batch."""
@@ -75,12 +80,12 @@ class OperatorTimer(Observer):
 
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
         ended = self._guarded(self._clock.mark)
-        super().operator(op, args, kwargs, out)
+        self._observer.operator(op, args, kwargs, out)
         self._guarded(self._add_operator, ended, op, args, kwargs, out)
 
     def compiled_graph(self, source: str, inputs: list[Any]) -> None:
         gap_ended = self._guarded(self._clock.mark)
-        super().compiled_graph(source, inputs)
+        self._observer.compiled_graph(source, inputs)
         self._graph_bytes = self._guarded(facts.bytes_of, inputs)
         self._guarded(self._end_gap, gap_ended, self._origins.here)
 
@@ -135,8 +140,9 @@ class OperatorTimer(Observer):
             self._add(timed._replace(bytes=graph_bytes or 0))
 
     def _timing_of_work(self, name: str, ended: Any, is_compiled: bool = False) -> Timing | None:
-        works, recomputed = self.works[self._works_seen :], self.recomputed[self._recomputed_seen :]
-        self._works_seen, self._recomputed_seen = len(self.works), len(self.recomputed)
+        observer = self._observer
+        works, recomputed = observer.works[self._works_seen :], observer.recomputed[self._recomputed_seen :]
+        self._works_seen, self._recomputed_seen = len(observer.works), len(observer.recomputed)
         began, self._work_began = self._work_began, None
         if self._gap_began is None:
             return None
