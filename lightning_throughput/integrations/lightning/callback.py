@@ -225,6 +225,7 @@ class ThroughputMFUCallback(Integration[Run], EitherCallback):
             uses_bf16="bf16" in str(trainer.precision),
             loaders=attempt("Following Lightning's loaders", lambda: loop.loaders) or (),
             totals=totals,
+            optimizers=trainer.optimizers,
             knowledge=self._knowledge.pop(loop.stage, None),
         )
         if monitor:
