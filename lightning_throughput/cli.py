@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from lightning_throughput.report.compare import compare
 from lightning_throughput.report.summary import FILE_NAME, RunSummary, SummaryError
-from lightning_throughput.report.text import compare, render_with_notes, units_with_rates
+from lightning_throughput.report.text import render_with_notes, units_with_rates
 from lightning_throughput.report.wording import spoken
 from lightning_throughput.units import rate_key
 
@@ -84,7 +85,7 @@ def _report(locations: list[str], picture: str | None, as_json: bool, fail_below
             plot(runs, picture)
         except ModuleNotFoundError:
             sys.exit('lightning-throughput: --plot needs matplotlib: pip install matplotlib, or the "plot" extra')
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, TypeError) as error:
             sys.exit(f"lightning-throughput: {picture} cannot be written: {error}")
     if fail_below:
         _check_speed(summaries[-1], summaries[0], fail_below)

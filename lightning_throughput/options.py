@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from lightning_throughput.units import RESERVED_NAMES
+from lightning_throughput.units import BUILT_IN_UNITS, RESERVED_NAMES
+
+_UNITS_WITH_TOTALS = [unit.name for unit in BUILT_IN_UNITS if unit.has_total]
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,13 @@ class Options:
     benchmark_steps: int | None = None
     verbose: bool = True
     units: Mapping[str, Callable[[Any], Any] | None] | None = None
+    stop_at: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
         if self.units is not None:
             _check_units(self.units)
+        if self.stop_at is not None:
+            _check_budgets(self.stop_at, ["batches", *_UNITS_WITH_TOTALS, "flops", *(self.units or ())])
         for name, result in (("count", "BatchCounts"), ("flops", "its FLOPs")):
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise TypeError(f"{name} must be a function from a batch to {result}, not {value!r}")
@@ -75,6 +80,15 @@ def _check_units(units: Any) -> None:
             )
         if function is not None and not callable(function):
             raise TypeError(f"units[{name!r}] must be a function of the batch, or None, not {function!r}")
+
+
+def _check_budgets(stop_at: Any, names: list[str]) -> None:
+    if not isinstance(stop_at, Mapping):
+        raise TypeError(f'stop_at must be a dict such as {{"tokens": 2e9}}, not {stop_at!r}')
+    for name, limit in stop_at.items():
+        if name not in names:
+            raise ValueError(f"stop_at cannot count {name!r}. Its keys may be {', '.join(names)}")
+        _check_positive(f"stop_at[{name!r}]", limit)
 
 
 def check_integer(name: str, value: Any, least: int | None = None) -> None:

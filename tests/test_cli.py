@@ -1,8 +1,12 @@
 import csv
 import json
+import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import fsspec
@@ -11,8 +15,9 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightning_throughput import RunSummary
 from lightning_throughput.cli import main
-from tests.helpers import ROOT, fit, padded
-from tests.models import llama
+from lightning_throughput.report.data import Cost
+from tests.helpers import ROOT, Module, fit, padded
+from tests.models import llama, lm_loss
 from tests.test_rates import taking
 
 FIRST_FORMAT = Path(__file__).parent / "report" / "format_1.json"
@@ -82,13 +87,10 @@ def test_runs_side_by_side(runs, capsys, picture):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_first_format_opens_whole(encoding):
     Path("copy.json").write_text(FIRST_FORMAT.read_text(), encoding=encoding, newline="\r\n")
-    stored = json.loads(FIRST_FORMAT.read_text())
-    loaded = json.loads(RunSummary.load("copy.json").to_json())
-    assert {key: value for key, value in loaded.items() if key in stored or value} == {
-        **stored,
-        "version": 2,
-        "headline": "tokens",
-    }
+    stored, opened = json.loads(FIRST_FORMAT.read_text()), RunSummary.load("copy.json").to_dict()
+    assert opened["setup"].pop("precision") == ""
+    assert {key: opened[key] for key in stored} == {**stored, "version": 2}
+    assert (opened["headline"], opened["is_finished"]) == ("tokens", True)
 
 
 @pytest.mark.parametrize(
@@ -122,3 +124,73 @@ def test_bad_paths(runs, args, message):
     Path("empty").mkdir()
     with pytest.raises(SystemExit, match=message):
         main(["report", *args])
+
+
+def test_the_comparison_names_peaks_and_precision(time, capsys):
+    for name, precision, peak, seconds in (("float", "32-true", 1e9, 4), ("half", "bf16-mixed", 4e9, 2)):
+        trainer = {"precision": precision}
+        fit(taking(time, seconds), [padded([8, 4])] * 6, trainer, flops_per_token=1e7, peak_flops=peak).summary.save(
+            name
+        )
+    main(["report", "float", "half"])
+    lines = {" ".join(line.split()) for line in capsys.readouterr().out.splitlines()}
+    assert {"peak given 1 GFLOP/s given 4 GFLOP/s", "precision 32-true bf16-mixed", "MFU 4.00% 2.00% (0.50x)"} <= lines
+    assert "FLOP/s a device 40M 80M (2.00x)" in lines and any("peaks differ" in line for line in lines)
+
+
+def test_the_comparison_shows_which_layers_changed(runs, capsys):
+    for name, attention, step in (("before", 0.75, 4.0), ("after", 0.5, 2.0)):
+        layers = [Cost("attention", attention, None, 0, None), Cost("mlp", 1 - attention, None, 0, None)]
+        rates = {**runs.rates, "time/step_sec": step}
+        replace(runs, modules=layers, rates=rates, breakdown={"compute": 0.5, "warmup": 0.5}).save(name)
+    main(["report", "before", "after"])
+    output = " ".join(capsys.readouterr().out.split())
+    assert "attention 3 s 1 s (0.33x)" in output and "mlp" not in output
+
+
+def test_json_for_scripts(runs, capsys):
+    main(["report", "slow $a$/csv", "fast/csv", "--json"])
+    slow, fast = json.loads(capsys.readouterr().out)
+    assert (slow["relative_speed"], fast["relative_speed"], fast["name"]) == (1, 4, "fast")
+    assert fast["rates"] == runs.rates
+
+
+def test_fail_below(runs):
+    main(["report", "slow $a$", "fast", "--fail-below", "0.95"])
+    main(["report", "fast", "slow $a$", "--fail-below", "0.25"])
+    with pytest.raises(SystemExit, match=r"0\.250 of the first one's tokens/s"):
+        main(["report", "fast", "slow $a$", "--fail-below", "0.95"])
+    for args in (["fast", "--fail-below", "0.9"], ["fast", "fast", "--fail-below", "nan"]):
+        with pytest.raises(SystemExit, match="2"):
+            main(["report", *args])
+
+
+def paths_in(stored, path=()):
+    children = stored.items() if isinstance(stored, dict) else enumerate(stored[:1]) if isinstance(stored, list) else ()
+    for key, child in children:
+        yield (*path, key)
+        yield from paths_in(child, (*path, key))
+
+
+@pytest.mark.parametrize("odd", [None, math.inf, math.nan, "text", 0], ids=str)
+def test_any_odd_field_gives_a_result_or_a_message(odd):
+    module = Module(llama(), lm_loss)
+    good = fit(module, [padded([16, 2])] * 24, {"log_every_n_steps": 8}).summary
+    good.save("good")
+    for *parents, key in paths_in(good.to_dict()):
+        stored = good.to_dict()
+        reduce(getitem, parents, stored)[key] = odd
+        Path("odd.json").write_text(json.dumps(stored))
+        for args in (["odd.json"], ["odd.json", "good", "--json", "--fail-below=1e-9"], ["odd.json", "good"]):
+            try:
+                main(["report", *args])
+            except SystemExit as error:
+                assert str(error).startswith("lightning-throughput: ")
+
+
+def test_odd_names(runs):
+    for name in ("a::b", "\u901f\u3044"):
+        runs.save(name)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "ascii"}
+    arguments = [sys.executable, "-m", "lightning_throughput", "report", "a::b", "\u901f\u3044"]
+    assert "a::b" in subprocess.run(arguments, env=environment, capture_output=True, check=True, text=True).stdout

@@ -13,6 +13,7 @@ class Agreement(NamedTuple):
     log_every_n_steps: int  # 0 for never
     benchmark_steps: int | None
     units: list[str]
+    stop_at: dict[str, float]
 
 
 def agree(ranks: Ranks, options: Options, log_every_n_steps: int, messages: Messages) -> Agreement | None:
@@ -21,6 +22,7 @@ def agree(ranks: Ranks, options: Options, log_every_n_steps: int, messages: Mess
         int(options.log_every_n_steps or log_every_n_steps),
         options.benchmark_steps and int(options.benchmark_steps),
         list(options.units or ()),
+        {name: float(limit) for name, limit in (options.stop_at or {}).items()},
     )
     try:
         settings = ranks.connect(own._asdict())

@@ -23,7 +23,7 @@ class Gauges:
             patches.on_undo(self._telemetry.stop)
 
     def speedup(self, bits: int) -> float:
-        return self.device.peak.fp8_speedup if self.device.peak and bits == 8 else 1.0
+        return self.device.peak.speedup(bits) if self.device.peak else 1.0
 
     def rank_state(self, total_flops: float, checksums: Checksums) -> RankState:
         readings = self._telemetry.read() if self._telemetry else Readings()

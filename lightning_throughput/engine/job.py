@@ -33,6 +33,7 @@ class Job:
     is_training: bool = True
     ranks_per_batch: int = 1  # how many ranks the framework gives the same batch
     uses_bf16: bool = False
+    precision: str = ""  # as the framework names it
     loaders: Sequence[Any] = ()
     totals: Totals = field(default_factory=dict)  # of the runs before this one
     knowledge: Knowledge | None = None

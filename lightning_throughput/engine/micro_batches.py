@@ -71,6 +71,11 @@ class MicroBatches:
         """Of all batches that have been read."""
         return self.predictor.total_flops() if self.predictor else self._known_flops
 
+    @property
+    def has_lost_flops(self) -> bool:
+        """For good, as against while a step waits to be explained."""
+        return self.predictor.is_blind if self.predictor else math.isnan(self._known_flops)
+
     def abandon(self) -> None:
         """Forget a batch that began and never ended."""
         if self._current:

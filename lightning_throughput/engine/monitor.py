@@ -1,8 +1,10 @@
 """The engine's front door. An integration tells it what the loop is doing, and delivers the metrics that it returns."""
 
 import math
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from lightning_throughput.counting.counter import Counter
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.hints import model_hints
 from lightning_throughput.counting.sharing import Checksums
+from lightning_throughput.engine.budget import Budget
 from lightning_throughput.engine.diagnosis import Diagnosis
 from lightning_throughput.engine.exchange import Exchange
 from lightning_throughput.engine.gauges import Gauges
@@ -36,7 +39,7 @@ from lightning_throughput.messages import Messages
 from lightning_throughput.options import Options
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.data import Setup
-from lightning_throughput.report.summarize import summarize
+from lightning_throughput.report.summarize import summarize, without_breakdown
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.units import Totals, all_units
 
@@ -60,6 +63,7 @@ class Monitor:
     def __init__(self, job: Job, options: Options, messages: Messages, machine: Machine) -> None:
         self._job, self._options, self._messages, self._machine = job, options, messages, machine
         self._patches = Patches()
+        self.host_seconds = machine.host_seconds
         units = all_units(job.agreement.units)
         self.history = History(job.totals, units, options.window)
         self._exchange = Exchange(job.ranks, self.history, job.ranks_per_batch, messages)
@@ -68,7 +72,12 @@ class Monitor:
         self._awaits_first_batch = False
         self._observed_steps = 0
         self._has_measured_a_step = False
-        self.benchmark_is_done = False
+        self._run_id = uuid.uuid4().hex[:12]
+        self._budget = None
+        if job.agreement.stop_at and job.is_training:
+            self._budget = Budget(job.agreement.stop_at, job.totals, job.ranks, messages)
+        self._notes_seen = 0
+        self.should_stop = bool(self._budget and self._budget.is_reached)  # the same on every rank
 
         attempt = messages.attempt
         self._gauges = Gauges(job, options, messages, machine, self._patches)
@@ -100,9 +109,9 @@ class Monitor:
     def setup(self) -> Setup:
         device = self._gauges.device
         peak_flops = device.peak.flops if device.peak else None
-        return Setup(
-            device.name, self._job.ranks.world_size, peak_flops, device.peak_source, self._options.flops_source
-        )
+        predictor, devices = self._batches.predictor, self._job.ranks.world_size
+        precision = self._job.precision or (f"{predictor.bits}-bit" if predictor and predictor.bits else "")
+        return Setup(device.name, devices, peak_flops, device.peak_source, self._options.flops_source, precision)
 
     @property
     def headline_unit(self) -> str:
@@ -208,26 +217,29 @@ class Monitor:
 
         `remaining_seconds` gets the seconds that a step takes, pauses included.
         """
-        agreement = self._job.agreement
+        agreement, budget = self._job.agreement, self._budget
         is_log_step = agreement.log_every_n_steps > 0 and (step + 1) % agreement.log_every_n_steps == 0
+        if budget and len(self._messages.notes) != self._notes_seen:
+            self._messages.attempt("Keeping to stop_at", self._look_for_lost_totals, budget)
         if agreement.benchmark_steps:
             self._benchmark(step, agreement.benchmark_steps)
-        if not is_log_step:
+        is_budget_step = budget is not None and self.steps >= budget.next_check
+        if not (is_log_step or is_budget_step):
             return None
         before = self._recorder.enter(MONITOR)
         if not agreement.benchmark_steps:
             self._share(self._recorder.take())
-        self._diagnosis.warn_of_slowdown()
-        self._messages.flush()
-        row = self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
+        if budget:
+            budget.check(self.history.totals, self.steps)
+            self.should_stop |= budget.is_reached
+        row = self._row(step, remaining_seconds) if is_log_step else None
         self._recorder.enter(before)
         return row
 
     def row_now(self, step: int, remaining_seconds: Callable[[float], float]) -> Metrics | None:
         """Makes this a log step, for a framework that also logs off the agreed beat. Every rank must call it."""
         self._share(self._recorder.take())
-        self._messages.flush()
-        return self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
+        return self._row(step, remaining_seconds)
 
     # Checkpoints and the end
 
@@ -247,15 +259,15 @@ class Monitor:
             self._messages.attempt("Counting the last steps", self._share_last_steps)
         unlogged = self.history.unlogged
         if unlogged and (unlogged.all_steps.steps or unlogged.all_steps.counts):
-            return self._messages.attempt("Working out the metrics", self.history.next_row, step)
+            return self._messages.attempt("Working out the metrics", self._next_row, step)
         return None
 
-    def summary(self) -> RunSummary | None:
-        """None if no step has been counted."""
+    def summary(self, is_finished: bool = True) -> RunSummary | None:
+        """As of the last exchange. None if no step has been counted."""
         if not self.history.run or not self.history.run.all_steps.steps:
             return None
         predictor = self._batches.predictor
-        return summarize(
+        summary = summarize(
             self.history,
             self.setup,
             self.headline_unit,
@@ -264,6 +276,14 @@ class Monitor:
             self._diagnosis.evidence(),
             list(self._messages.notes.values()),
         )
+        if not self._recorder.clock.times_phases:
+            summary = without_breakdown(summary)
+        return replace(summary, run_id=self._run_id, is_finished=is_finished)
+
+    def catch_up(self) -> None:
+        """Brings the summary up to the last step that has ended, unless that would take the other ranks."""
+        if self._job.ranks.world_size == 1 and self._recorder.has_untaken_steps:
+            self._share(self._recorder.take())
 
     def knowledge_for_next_run(self) -> Knowledge | None:
         counter, predictor = self._batches.counter, self._batches.predictor
@@ -297,13 +317,32 @@ class Monitor:
         if together:
             self._exchange.share(records, self._rank_state())
 
-    def _next_row(self, step: int, remaining_seconds: Callable[[float], float]) -> Metrics:
+    def _row(self, step: int, remaining_seconds: Callable[[float], float]) -> Metrics | None:
+        self._diagnosis.warn_of_slowdown()
+        self._messages.flush()
+        return self._messages.attempt("Working out the metrics", self._next_row, step, remaining_seconds)
+
+    def _next_row(self, step: int, remaining_seconds: Callable[[float], float] | None = None) -> Metrics:
         row = self.history.next_row(step)
-        if "time/step_sec" in row:
-            remaining = remaining_seconds(row["time/step_sec"] * (1 + self.history.pause_ratio()))
+        if not self._recorder.clock.times_phases:
+            row.pop("time/data_wait_fraction", None)
+        if remaining_seconds and "time/step_sec" in row:
+            step_seconds = row["time/step_sec"] * (1 + self.history.pause_ratio())
+            remaining = remaining_seconds(step_seconds)
+            if self._budget:
+                remaining = min(remaining, self._budget.steps_left(self.history.totals, self.steps) * step_seconds)
             if remaining < math.inf:
                 row["time/remaining_sec"] = remaining
         return row
+
+    def _look_for_lost_totals(self, budget: Budget) -> None:
+        """Something has just gone wrong on this rank, and the next exchange may be far off."""
+        counts = self._recorder.untaken().counts
+        for name in budget.limits:
+            if self._batches.has_lost_flops if name == "flops" else math.isnan(counts.get(name, 0)):
+                budget.report_unknown(name)
+        self._messages.flush()
+        self._notes_seen = len(self._messages.notes)
 
     def _totals_now(self) -> Totals:
         unshared = self._recorder.untaken()  # first, since reading the steps adds to the FLOP total
@@ -316,7 +355,7 @@ class Monitor:
         if interval and interval.measured_steps and len(table) < wanted_steps:
             figures = self._messages.attempt("Working out the metrics", self.history.figures, interval)
             table.append({"step": step, **(figures or {})})
-        self.benchmark_is_done = self._job.ranks.any(len(table) >= wanted_steps)
+        self.should_stop |= self._job.ranks.any(len(table) >= wanted_steps)
         self.enter(before)
 
     def _rank_state(self) -> RankState:

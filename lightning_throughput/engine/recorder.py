@@ -77,6 +77,10 @@ class Recorder:
         self._waiting_batches = self._waiting_elements = 0
 
     @property
+    def has_untaken_steps(self) -> bool:
+        return self.steps > self._steps_taken
+
+    @property
     def activity(self) -> Activity:
         return self._activities[-1]
 

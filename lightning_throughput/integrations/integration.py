@@ -1,6 +1,7 @@
 """What the public classes share: their arguments, the life of a run, and what lasts from one run to the next."""
 
 import json
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from functools import wraps
@@ -58,6 +59,7 @@ class Integration(Generic[RunType]):
         self,
         *,
         units: Mapping[str, Callable[[Any], Count] | None] | None = None,
+        stop_at: Mapping[str, float] | None = None,
         count: Callable[[Any], BatchCounts] | None = None,
         flops: Callable[[Any], float] | None = None,
         flops_per_token: float | None = None,
@@ -71,6 +73,7 @@ class Integration(Generic[RunType]):
     ) -> None:
         options = Options(
             units=units,
+            stop_at=stop_at,
             count=count,
             flops=flops,
             flops_per_token=flops_per_token,
@@ -95,11 +98,20 @@ class Integration(Generic[RunType]):
         self._meeting: Meeting | None = None  # None unless all ranks came
         self._is_first_rank = True
         self._run: RunType | None = None
+        self._training_thread = 0
         self._closing_words = ""
 
     @property
     def summary(self) -> RunSummary | None:
-        """The account of the last training run, once it has ended."""
+        """The account of the training run that is under way, or else of the last one."""
+        run = self._run
+        if run is None or not run.is_training:
+            return self._last_summary()
+        if threading.get_ident() == self._training_thread:
+            self._messages.attempt("Adding up steps", run.monitor.catch_up)
+        return self._messages.attempt("Summing up the run", run.monitor.summary, False)
+
+    def _last_summary(self) -> RunSummary | None:
         return self._summary
 
     # A run's life
@@ -118,7 +130,8 @@ class Integration(Generic[RunType]):
         return Monitor(Job(**self._meeting._asdict(), **job), self._options, self._messages, self.machine)
 
     def _begin(self, run: RunType) -> None:
-        self._run = run
+        self._run, self._training_thread = run, threading.get_ident()
+        run.begin()
         if run.is_training and self._options.verbose and self._is_first_rank:
             print(start_line(run.monitor.setup), flush=True)
 
@@ -156,7 +169,7 @@ class Integration(Generic[RunType]):
 
     def __getstate__(self) -> dict[str, Any]:
         """Plain values only, since some libraries keep their callbacks among the hyperparameters."""
-        summary = self.summary
+        summary = self._last_summary()
         options = {field.name: getattr(self._options, field.name) for field in fields(Options)}
         state = {"options": options, "totals": self._totals, "summary": summary and summary.to_json()}
         blank = object.__new__(type(self))

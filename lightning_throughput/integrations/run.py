@@ -6,6 +6,7 @@ from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
+from lightning_throughput.report.storage import Destination, SummaryWriter
 from lightning_throughput.report.summary import RunSummary
 
 
@@ -17,14 +18,21 @@ class BaseRun(ABC):
     def __init__(self, monitor: Monitor, messages: Messages) -> None:
         self.monitor, self.messages = monitor, messages
         self._patches = Patches()
+        self._writer: SummaryWriter | None = None
+
+    def begin(self) -> None:
+        if self.monitor.should_stop:  # the runs before this one have used up its budget
+            self._stop()
 
     def after_step(self, step: int) -> None:
         """`step` counts from zero. At a log step this is a collective, so all ranks must call it at the same point."""
         row = self.monitor.after_step(step, self._remaining_seconds)
-        if self.monitor.benchmark_is_done:
+        if self.monitor.should_stop:
             self._stop()
         if row:
             self._write_row(row, step)
+            if "time/step_sec" in row:
+                self.messages.attempt("Writing the summary", self._write_summary_if_due)
 
     def finish(self, failed: bool) -> RunSummary | None:
         """Takes off all that was attached, and writes the last row and the summary."""
@@ -34,10 +42,27 @@ class BaseRun(ABC):
         row = self.monitor.finish(step, failed)
         if row:
             self._write_last_row(row, step, failed)
-        summary = self.monitor.summary()
+        summary = self.monitor.summary(is_finished=not failed)
         if summary and self.is_training:
-            self.messages.attempt("Writing the summary", self._write_summary, summary, step)
+            return (
+                self.messages.attempt("Writing the summary", lambda: self._summary_writer().write_last(summary))
+                or summary
+            )
         return summary
+
+    def _write_summary_if_due(self) -> None:
+        writer = self._summary_writer()
+        if writer.is_due and (summary := self.monitor.summary(is_finished=False)):
+            writer.write_soon(summary)
+
+    def _summary_writer(self) -> SummaryWriter:
+        """Not made sooner, since a logger may start its run when it is asked for its folder."""
+        if self._writer is None:
+            self._writer = SummaryWriter(self._destinations(), self.monitor.host_seconds, self._writing_failed)
+        return self._writer
+
+    def _writing_failed(self, name: str, error: Exception) -> None:
+        self.messages.failed(f"Writing to {name}", error)
 
     @abstractmethod
     def _steps_done(self) -> int:
@@ -60,7 +85,8 @@ class BaseRun(ABC):
         self._write_row(row, step)
 
     @abstractmethod
-    def _write_summary(self, summary: RunSummary, step: int) -> None: ...
+    def _destinations(self) -> list[Destination]:
+        """Where the summary goes. None on all ranks but the first."""
 
 
 def for_loggers(row: Metrics) -> Metrics:

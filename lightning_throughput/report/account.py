@@ -34,6 +34,7 @@ class Account:
     ranks: Sequence[RankState]
     evidence: Evidence
     float32_share: float  # of the FLOPs, on a device that has faster formats
+    float32_speedup: float  # the most that those could gain
 
     @property
     def passes(self) -> float:

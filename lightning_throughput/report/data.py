@@ -13,6 +13,7 @@ class Setup:
     peak_flops: float | None
     peak_source: str  # "rated", "given" or "measured"
     flops_source: str  # "observation", "flops=" or "flops_per_token="
+    precision: str = ""  # as the framework names it, or else the width of most arithmetic
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class SummaryData:
     kinds: list[Cost] = field(default_factory=list)
     modules: list[Cost] = field(default_factory=list)  # the most costly first
     verdict: str = ""  # what the findings leave unsaid
+    run_id: str = ""  # of this part of the run
+    is_finished: bool = True  # False while it runs, and if it was killed or failed
+    earlier_parts: list[dict[str, Any]] = field(default_factory=list)  # before each resume, as their files held them
 
     def __post_init__(self) -> None:
         """From a file, costs come as dicts."""

@@ -1,6 +1,6 @@
 """Draws runs for a slide: where their time went, and their throughput and MFU curves."""
 
-from typing import Any
+from typing import Any, BinaryIO
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
@@ -23,7 +23,7 @@ _LAYERS_SHOWN = 5
 _LINES = ("#c8403b", "#e8892b", "#1f5fa8", "#5d8f7b", "#8e4a9e", "#55606b")
 
 
-def plot(runs: dict[str, RunSummary], file: str) -> None:
+def plot(runs: dict[str, RunSummary], file: str | BinaryIO) -> None:
     runs = {name.replace("$", r"\$"): summary for name, summary in runs.items()}  # a name is text, not mathtext
     first = next(iter(runs.values()))
     units = [unit for unit in units_with_rates(first) if all(_has_curve(run, unit) for run in runs.values())]

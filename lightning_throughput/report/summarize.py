@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lightning_throughput.engine import metrics
 from lightning_throughput.engine.history import History
 from lightning_throughput.engine.interval import Interval
-from lightning_throughput.engine.records import PASSES, RankState
+from lightning_throughput.engine.records import PASSES, Activity, RankState
 from lightning_throughput.flops.predict.predictor import Observations
 from lightning_throughput.profiling.shares import OtherRanks, Shares, scale
 from lightning_throughput.report import breakdown, costs, findings
@@ -43,6 +44,7 @@ def summarize(
         ranks=history.ranks,
         evidence=evidence,
         float32_share=observations.float32_share if has_tensor_cores else 0.0,
+        float32_speedup=observations.float32_speedup,
     )
     found = findings.find(account)
     slowest = slowest_rank(run)
@@ -76,6 +78,13 @@ def summarize(
     )
 
 
+def without_breakdown(summary: RunSummary) -> RunSummary:
+    """For a device that runs behind the host and has no events to tell when."""
+    rates = {key: rate for key, rate in summary.rates.items() if key != "time/data_wait_fraction"}
+    verdict = "This device does not tell when its work ran, so its time cannot be shared out."
+    return replace(summary, rates=rates, breakdown={}, account={}, parts={}, compute={}, findings=[], verdict=verdict)
+
+
 def _shares(run: Interval, ranks: Sequence[RankState], evidence: Evidence) -> Shares | None:
     passes = sum(map(run.measured.seconds_in, PASSES))
     if evidence.profile is None or not passes > 0:
@@ -94,7 +103,7 @@ def _as_timed(account: Account, found: list[Finding]) -> Account:
     slowdown = account.evidence.timeline.slowdown()
     if slowdown is None or all(finding.cause != "slowdown" for finding in found):
         return account
-    in_passes = {phase: seconds for phase, seconds in slowdown.lost.items() if phase in PASSES}
+    in_passes: dict[Activity, float] = {phase: seconds for phase, seconds in slowdown.lost.items() if phase in PASSES}
     return account.without(slowdown._replace(lost=in_passes))
 
 

@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_throughput.report.compare import compare
 from lightning_throughput.report.data import Finding, Setup, SummaryData
-from lightning_throughput.report.text import render
+from lightning_throughput.report.text import render, render_with_notes
 from lightning_throughput.units import rate_key
 
 FORMAT_VERSION = 2
@@ -66,7 +67,10 @@ class RunSummary(SummaryData):
             version = stored["version"]
             if version <= FORMAT_VERSION:
                 summary = cls.from_dict(_without_gaps(stored))
-                str(summary)  # which meets every value, and fails on one of the wrong kind
+                # These meet every value, and fail on one of the wrong kind.
+                render_with_notes(summary)
+                compare({"it": summary, "itself": summary})
+                summary.to_json()
                 return summary
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error

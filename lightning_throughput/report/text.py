@@ -1,7 +1,7 @@
 """Summaries as text: plain ASCII within 80 columns, to read alike in a terminal, a notebook and a log file."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
@@ -23,16 +23,16 @@ def _flop_rate(value: float) -> str:
     return f"{number(value, ' ')}FLOP/s"
 
 
-def _devices(setup: Setup) -> str:
+def devices_of(setup: Setup) -> str:
     return f"{setup.devices} x {setup.device}" if setup.devices > 1 else setup.device
 
 
-def _peak(setup: Setup) -> str:
+def peak_of(setup: Setup) -> str:
     return f"{setup.peak_source} peak {_flop_rate(setup.peak_flops)}" if setup.peak_flops else "no known peak"
 
 
 def start_line(setup: Setup) -> str:
-    return f"Throughput: {_devices(setup)}, {_peak(setup)}, FLOPs from {setup.flops_source}"
+    return f"Throughput: {devices_of(setup)}, {peak_of(setup)}, FLOPs from {setup.flops_source}"
 
 
 def _own_units(summary: SummaryData) -> list[str]:
@@ -57,6 +57,8 @@ def one_line(summary: SummaryData) -> str:
 
 def render(summary: SummaryData) -> str:
     lines = ["-- Throughput summary ".ljust(_WIDTH, "-")]
+    if not summary.is_finished:
+        lines.append("This run is unfinished: it is still running, or it ended early.")
     for label, items in _facts(summary).items():
         lines += _labelled(label, items)
     if summary.benchmark:
@@ -75,6 +77,8 @@ def account_of(summary: SummaryData) -> dict[str, float]:
 
 def _account(summary: SummaryData) -> list[str]:
     shares = account_of(summary)
+    if not shares:
+        return []
     shown = {key: share for key, share in shares.items() if share >= _LEAST_ROW or key == "useful"}
     if "useful" not in shares:
         lines = ["Where the time went"]
@@ -159,12 +163,13 @@ def _facts(summary: SummaryData) -> dict[str, list[str]]:
         )
         flops += [f"which stray by {summary.flops_spread:.1%} from the fit"] if summary.flops_spread >= 0.005 else []
     return {
-        "Device": [_devices(setup), _peak(setup)],
+        "Device": [devices_of(setup), peak_of(setup)],
         "Run": [
             f"{summary.steps:,} steps in {duration(summary.wall_seconds)}",
             f"{summary.measured_steps:,} measured",
             *shown(("time/step_sec", lambda seconds: f"{duration(seconds)} each")),
         ],
+        "Before": _earlier_parts(summary),
         "Speed": _speeds(summary) if summary.measured_steps else ["absent: every step was warm-up or observed"],
         "MFU": utilisation if summary.measured_steps else [],
         "FLOPs": flops,
@@ -181,6 +186,17 @@ def _facts(summary: SummaryData) -> dict[str, list[str]]:
             if (total := summary.totals.get(name))
         ],
     }
+
+
+def _earlier_parts(summary: SummaryData) -> list[str]:
+    parts = summary.earlier_parts
+    if not parts:
+        return []
+    steps, seconds = (sum(part[key] for part in parts) for key in ("steps", "wall_seconds"))
+    return [
+        f"{steps:,} steps in {duration(seconds)}",
+        f"in {len(parts)} earlier part{'s' * (len(parts) > 1)} of the run",
+    ]
 
 
 def _labelled(label: str, items: list[str]) -> list[str]:
@@ -200,7 +216,7 @@ def _wrapped(text: str, indent: str) -> list[str]:
     return textwrap.wrap(text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows))
     return [
         (row[0].ljust(first) + "".join(cell.rjust(w + 3) for cell, w in zip(row[1:], widths))).rstrip() for row in rows
@@ -211,7 +227,7 @@ def _count_rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
-def _columns(summaries: Sequence[SummaryData]) -> dict[str, tuple[str, Callable[[float], str]]]:
+def columns_of(summaries: Sequence[SummaryData]) -> dict[str, tuple[str, Callable[[float], str]]]:
     """By logged key: a title, and how to show a value."""
     units = [unit for summary in summaries for unit in units_with_rates(summary) if unit != "loss_tokens"]
     return {
@@ -224,7 +240,7 @@ def _columns(summaries: Sequence[SummaryData]) -> dict[str, tuple[str, Callable[
 
 def _benchmark_table(summary: SummaryData) -> list[str]:
     steps = summary.benchmark
-    columns = {key: column for key, column in _columns([summary]).items() if all(key in step for step in steps)}
+    columns = {key: column for key, column in columns_of([summary]).items() if all(key in step for step in steps)}
     statistics: dict[str, Any] = {"mean": fmean, "std dev": stdev if len(steps) > 1 else None, "min": min, "max": max}
     rows = [["Benchmark", *(title for title, _ in columns.values())]]
     rows += [[f"  step {step['step']}", *(show(step[key]) for key, (_, show) in columns.items())] for step in steps]
@@ -233,7 +249,7 @@ def _benchmark_table(summary: SummaryData) -> list[str]:
             rows.append(
                 [f"  {name}", *(show(statistic([s[key] for s in steps])) for key, (_, show) in columns.items())]
             )
-    return _table(rows)
+    return table(rows)
 
 
 def render_with_notes(summary: SummaryData) -> str:
@@ -244,23 +260,3 @@ def causes_of(summaries: Iterable[SummaryData]) -> list[str]:
     """The keys of their accounts, which differ with what was known of each run."""
     keys = dict.fromkeys(key for summary in summaries for key in account_of(summary))
     return [key for key in dict.fromkeys([*LOSSES, *keys]) if key in keys]
-
-
-def compare(runs: Mapping[str, SummaryData]) -> str:
-    """Side by side, with each run's ratio to the first."""
-    summaries = list(runs.values())
-    rows = [["", *runs], ["device", *(_devices(summary.setup) for summary in summaries)]]
-    figures = {**_columns(summaries), "throughput/device/useful_mfu": ("useful MFU", "{:.2%}".format)}
-    for key, (title, show) in figures.items():
-        values = [summary.rates.get(key) for summary in summaries]
-        cells = ["-" if value is None else show(value) for value in values]
-        ratios = [f" ({value / values[0]:.2f}x)" if i and value and values[0] else "" for i, value in enumerate(values)]
-        if any(values):
-            rows.append([title, *map(str.__add__, cells, ratios)])
-    rows += [[""] * len(rows[0]), ["Share of the time", *[""] * len(runs)]]
-    for key in causes_of(summaries):
-        shares = [account_of(summary).get(key) for summary in summaries]
-        if any(share and share >= 0.0005 for share in shares):
-            rows.append([f"  {LOSSES.get(key, key)}", *("-" if share is None else f"{share:.1%}" for share in shares)])
-    rows += [[""] * len(rows[0]), ["First to change", *(s.findings[0].cause if s.findings else "-" for s in summaries)]]
-    return "\n".join(_table(rows))

@@ -216,6 +216,14 @@ def identical_data():
 
 
 @in_ddp
+def budget():
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        result = on_two_ranks(taking(), [BATCH] * 400, {"log_every_n_steps": 1000}, stop_at={"tokens": 40 * 300 + 1})
+    exchanges = sum(call.args[0].dtype == torch.float64 and len(call.args[0]) > 1 for call in all_reduce.call_args_list)
+    return {**result, "exchanges": exchanges}
+
+
+@in_ddp
 def faults():
     results = {}
     for rank, stage in product((0, 1), STAGES | BETWEEN_RANKS):
@@ -223,6 +231,9 @@ def faults():
         trainer = {"devices": 2, "strategy": "ddp", "log_every_n_steps": 2, "enable_checkpointing": True}
         with broken(stage) if rank == RANK else nullcontext():
             run = fit(Module(Tiny(), next_token_loss), [BATCH] * 5, trainer, others=[saver])
+            fit(
+                Module(), [BATCH] * 3, {"devices": 2, "strategy": "ddp"}, stop_at={"tokens": 80}
+            )  # which must not hang either
         results[f"{rank} {stage}"] = {"steps": run.trainer.global_step, "warnings": run.warnings}
     return results
 

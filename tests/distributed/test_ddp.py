@@ -139,6 +139,12 @@ def test_ranks_with_identical_data_count_it_each_and_get_one_message(results):
     assert "identical" in message
 
 
+def test_both_ranks_stop_at_a_budget_after_few_exchanges(results):
+    for rank in results["budget"]:
+        assert (rank["steps"], rank["totals"]["tokens"], rank["warnings"]) == (301, 301 * 40, [])
+        assert rank["exchanges"] < 30
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("stage", STAGES | BETWEEN_RANKS)
 def test_a_fault_on_one_rank_is_one_message(results, stage, rank):

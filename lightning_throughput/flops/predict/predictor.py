@@ -90,9 +90,10 @@ class Predictor:
         self._nodes_created = autograd.node_counter()
         self._watching, self._attachment = Patches(), Patches()
         self._running: _Running | None = None
-        self._is_attached = self._is_blind = False
+        self._is_attached = self.is_blind = False
         self._expects_documents = False
         self._float32 = 0.0, 1.0
+        self.bits: int | None = None  # of the operands of most FLOPs
         self._grown_batch: BatchShapes | None = None
 
     def close(self) -> None:
@@ -113,7 +114,7 @@ class Predictor:
         shapes = self.batch_use.shapes(parts)
         running = self._running = _Running(model, parts, len(parts), shapes, may_observe, self._nodes_created())
         self.observer = None
-        if may_observe and not self._is_blind:
+        if may_observe and not self.is_blind:
             # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
             is_needed = model.needs(shapes if self._grown_batch is None else self._grown_batch)
             is_needed = is_needed or (model.wants_documents and has_documents(parts, may_wait=False))
@@ -170,7 +171,7 @@ class Predictor:
         else:
             if running.new_work:
                 self._learn(running.model, running.new_work, StepShape(running.new_calls, is_whole=False), [], compiled)
-            if not self._is_blind:
+            if not self.is_blind:
                 prediction = running.model.predict(self._view, step)
                 if prediction.is_settled:
                     estimate.cost = prediction.cost
@@ -181,7 +182,7 @@ class Predictor:
 
     def price(self, estimate: Estimate, grids: list[Grid]) -> Cost | None:
         """None if nothing explains the micro-batch yet. It then joins the total once something does."""
-        if self._is_blind:
+        if self.is_blind:
             return None
         cost = self.total.add(estimate, grids)
         if cost is None and estimate.has_new_documents(grids):
@@ -190,10 +191,10 @@ class Predictor:
         return cost
 
     def total_flops(self) -> float:
-        return math.nan if self._is_blind else self.total.value()
+        return math.nan if self.is_blind else self.total.value()
 
     def report_unexplained_steps(self) -> None:
-        if not self._is_blind and math.isnan(self.total.value()):
+        if not self.is_blind and math.isnan(self.total.value()):
             cause = f"{self.total.unexplained} batches did work that no observed one explains. To count it, {_REMEDY}"
             self._messages.say("The total of FLOPs is absent", cause)
 
@@ -230,7 +231,7 @@ class Predictor:
     ) -> RowCosts | None:
         schedule, rows, is_new = self.schedule, None, False
         if hidden := observer.hidden():
-            self._is_blind = True
+            self.is_blind = True
             remedy = "Upgrade torch" if "before torch" in hidden[0] else _FORMULA_REMEDY
             self._messages.say("FLOPs and MFU are absent", f"the work of {hidden[0]} is hidden. {remedy}, or {_REMEDY}")
         else:
@@ -245,6 +246,7 @@ class Predictor:
             self.total.retry()
             if step.is_whole:
                 self._float32 = _in_float32(works)
+                self.bits = _most_usual_bits(works)
             if schedule.last_observed == schedule.batches - 1 and model.varies_inside_the_step():
                 schedule.want_next()
         schedule.end_observation(is_new, compiled)
@@ -253,7 +255,7 @@ class Predictor:
     def _around_new_work(self, layer: Layer) -> AbstractContextManager[Any] | None:
         """Sampling, or a teacher, may run in one step of many. So its first calls are observed as they come."""
         running = self._running
-        if running is None or self.observer or self._is_blind or not running.may_observe or running.model.rows is None:
+        if running is None or self.observer or self.is_blind or not running.may_observe or running.model.rows is None:
             return None
         if running.new_work is None:
             is_whole_call = layer.is_outermost or (not layer.weights and layer.index in self._view.probes)
@@ -282,3 +284,8 @@ def _in_float32(works: list[Work]) -> tuple[float, float]:
         return 0.0, 1.0
     flops = sum(flops for flops, _ in slow)
     return flops / sum(work.flops for work in works), sum(flops * speedup for flops, speedup in slow) / flops
+
+
+def _most_usual_bits(works: list[Work]) -> int | None:
+    widths = {work.bits for work in works}
+    return max(widths, key=lambda bits: sum(work.flops for work in works if work.bits == bits), default=None)

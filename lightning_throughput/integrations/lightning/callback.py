@@ -27,6 +27,7 @@ class ThroughputMFUCallback(Integration[Run], EitherCallback):
     Args:
         units: Your own units by name, each with a function that counts it in a batch, or with None if
             `training_step` returns it under "throughput". The first is the headline.
+        stop_at: Budgets by any name under `seen/`, such as {"tokens": 2e9}. The first to be reached ends training.
         count: Gives the counts of a batch, in place of automatic counting.
         flops: Gives this device's model FLOPs for a batch, forward and backward. No step is then observed.
         flops_per_token: The model's FLOPs for each position of a batch, padding included. No step is then observed.
@@ -48,9 +49,7 @@ class ThroughputMFUCallback(Integration[Run], EitherCallback):
         self._is_duplicate = False
         self._totals_were_loaded = False
 
-    @property
-    def summary(self) -> RunSummary | None:
-        """The account of the last `fit`, once it has ended."""
+    def _last_summary(self) -> RunSummary | None:
         if handed_over := self._handover.take():
             self._summary, self._totals = handed_over, dict(handed_over.totals)
         return self._summary
@@ -223,6 +222,7 @@ class ThroughputMFUCallback(Integration[Run], EitherCallback):
             is_training=loop.is_training,
             ranks_per_batch=attempt("Following Lightning's ranks", lambda: loop.ranks_per_batch) or 1,
             uses_bf16="bf16" in str(trainer.precision),
+            precision=str(trainer.precision),
             loaders=attempt("Following Lightning's loaders", lambda: loop.loaders) or (),
             totals=totals,
             optimizers=trainer.optimizers,

@@ -1,6 +1,5 @@
-"""Where figures go: the loggers, `callback_metrics`, the progress bar and the summary's file."""
+"""Where figures go: the loggers, `callback_metrics` and the progress bar."""
 
-import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,12 +8,13 @@ import numpy as np
 import torch
 
 from lightning_throughput.engine.metrics import Metrics
+from lightning_throughput.integrations.lightning.destinations import destinations_of
 from lightning_throughput.integrations.lightning.loop import Loop
 from lightning_throughput.integrations.lightning.tensorboard import write_one_event
 from lightning_throughput.integrations.run import for_loggers
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
-from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.storage import Destination, Folder
 from lightning_throughput.report.wording import number, spoken
 from lightning_throughput.units import rate_key
 
@@ -66,20 +66,18 @@ class Outputs:
                 _drop_unsaved_row(logger, row)
                 self._failed(logger, error)
 
-    def write_summary(self, summary: RunSummary, step: int) -> None:
-        folders = set()
+    def destinations(self) -> list[Destination]:
+        """For the summary. Loggers may share a folder."""
+        found: dict[Any, Destination] = {}
         for logger in self._loggers:
             try:
-                # `trainer.log_dir` is a collective, and knows only the first logger.
-                folder = getattr(logger, "log_dir", None) or logger.save_dir
-                if folder and folder not in folders:
-                    folders.add(folder)
-                    summary.save(folder)
-                if any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__):
-                    # Indented, Markdown leaves the text as it is.
-                    logger.experiment.add_text("throughput/summary", textwrap.indent(str(summary), "    "), step)
+                for destination in destinations_of(logger):
+                    found.setdefault(
+                        destination.location if isinstance(destination, Folder) else destination, destination
+                    )
             except Exception as error:
                 self._failed(logger, error)
+        return list(found.values())
 
     def _log_joined(self, position: int, log_metrics: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning names both arguments, and puts the epoch in each of its rows."""

@@ -16,7 +16,7 @@ from lightning_throughput.integrations.lightning.outputs import Outputs
 from lightning_throughput.integrations.run import BaseRun
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
-from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.storage import Destination
 from lightning_throughput.units import Totals
 
 _NOTHING = nullcontext()
@@ -123,8 +123,8 @@ class Run(BaseRun):
         self._outputs.write_row(row, step, epoch, self.monitor.headline_unit)
         self._outputs.flush()
 
-    def _write_summary(self, summary: RunSummary, step: int) -> None:
-        self._outputs.write_summary(summary, step)
+    def _destinations(self) -> list[Destination]:
+        return self._outputs.destinations()
 
     def _add_batch(self, batch: Any) -> None:
         parts = self.messages.attempt("Counting", self.loop.parts, batch)

@@ -189,6 +189,7 @@ class Monitor(Integration[Run]):
             uses_bf16="bf16" in precision or models.has_bf16_weights(holder),
             loaders=[getattr(loader, "_dataloader", loader) for loader in loaders],  # without Fabric's wrapper
             totals=self._totals,
+            optimizers=[getattr(optimizer, "optimizer", optimizer) for optimizer in loop.optimizers],  # unwrapped
         )
         self._loaders = []
         if monitor:

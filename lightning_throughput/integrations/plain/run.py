@@ -21,7 +21,7 @@ from lightning_throughput.integrations.plain.optimizers import Optimizers
 from lightning_throughput.integrations.run import BaseRun, for_loggers
 from lightning_throughput.integrations.torch_calls import follow_backward
 from lightning_throughput.messages import Messages
-from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.storage import Destination, Folder
 from lightning_throughput.units import Totals
 
 _MOST_BATCHES_IN_A_STEP = 8192  # beyond any accumulation. Each is kept in memory until its step ends
@@ -262,6 +262,5 @@ class Run(BaseRun):
         if self._loop.log:
             self.messages.attempt("The function given as log=", self._loop.log, for_loggers(row), step + 1)
 
-    def _write_summary(self, summary: RunSummary, step: int) -> None:
-        for folder in self._loop.folders:
-            summary.save(folder)
+    def _destinations(self) -> list[Destination]:
+        return [Folder(folder, folder) for folder in self._loop.folders]

@@ -81,6 +81,7 @@ class TransformersCallback(Integration[Run], TrainerCallback):
             uses_bf16=args.bf16 or models.has_bf16_weights(holder),
             loaders=[] if loader is None else [loader],
             totals=self._totals,
+            optimizers=[getattr(trainer.optimizer, "optimizer", trainer.optimizer)],  # without accelerate's wrapper
         )
         if monitor:
             run = Run(trainer, monitor, self._messages, self._end, self._options.verbose)

@@ -15,7 +15,7 @@ from lightning_throughput.integrations.run import BaseRun, for_loggers
 from lightning_throughput.integrations.torch_calls import follow_backward
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
-from lightning_throughput.report.summary import RunSummary
+from lightning_throughput.report.storage import Destination, Folder
 from lightning_throughput.units import rate_key
 
 # Our entry among the states of callbacks in trainer_state.json. Under the name of our class, the Trainer would replace
@@ -187,9 +187,9 @@ class Run(BaseRun):
     def _write_last_row(self, row: Metrics, step: int, failed: bool) -> None:
         self._row = for_loggers(row)
 
-    def _write_summary(self, summary: RunSummary, step: int) -> None:
-        if self._trainer.is_world_process_zero():
-            summary.save(self._trainer.args.output_dir)
+    def _destinations(self) -> list[Destination]:
+        folder = self._trainer.args.output_dir
+        return [Folder(folder, folder)] if self._trainer.is_world_process_zero() else []
 
 
 class _Fetches:

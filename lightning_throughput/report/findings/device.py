@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 import numpy as np
-import torch
 
+from lightning_throughput.hardware.precision import OVER_TF32
 from lightning_throughput.profiling.records import MEMORY_BOUND, Operator
 from lightning_throughput.report.account import Account
 from lightning_throughput.report.breakdown import waste_of
@@ -106,8 +106,8 @@ def float32(account: Account, claims: Claims) -> list[Suspect]:
     share = account.float32_share
     if share <= _MOSTLY_FLOAT32 or account.is_host_bound:
         return []
-    # On data-centre cards BF16 is rated at twice TF32, and at up to sixteen times plain float32.
-    name, speedup = ("TF32", 2) if torch.backends.cuda.matmul.fp32_precision == "tf32" else ("float32", 16)
+    speedup = account.float32_speedup
+    name = "TF32" if speedup < 2 * OVER_TF32 else "float32"
     on_device = unclaimed_device(account, claims)
     saved = on_device * share * (1 - 1 / speedup)
     saved = min(saved, on_device - (account.useful or 0.0))  # no run beats the peak
