@@ -90,8 +90,10 @@ def _add_gap(profile: Profile, timing: Timing, gap: float, usual_gap: float) -> 
         profile.collective_seconds += unusual
         profile.host_seconds += _unwatched(usual_gap)
         return
-    profile.host_seconds += _unwatched(gap)
-    if unusual >= _LEAST_STALL:
+    if unusual < _LEAST_STALL:
+        profile.host_seconds += _unwatched(gap)
+    else:
+        profile.host_seconds += unusual + _unwatched(usual_gap)
         origin = timing.origin
         profile.stalls[Stall(origin.module, timing.previous_place, origin.place, origin.is_generation)] += unusual
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lightning_throughput.engine import metrics
 from lightning_throughput.engine.history import History
 from lightning_throughput.engine.interval import Interval
-from lightning_throughput.engine.records import PASSES, RankState
+from lightning_throughput.engine.records import PASSES, Activity, RankState
 from lightning_throughput.flops.predict.predictor import Observations
 from lightning_throughput.profiling.shares import OtherRanks, Shares, scale
 from lightning_throughput.report import breakdown, costs, findings
@@ -94,7 +94,7 @@ def _as_timed(account: Account, found: list[Finding]) -> Account:
     slowdown = account.evidence.timeline.slowdown()
     if slowdown is None or all(finding.cause != "slowdown" for finding in found):
         return account
-    in_passes = {phase: seconds for phase, seconds in slowdown.lost.items() if phase in PASSES}
+    in_passes: dict[Activity, float] = {phase: seconds for phase, seconds in slowdown.lost.items() if phase in PASSES}
     return account.without(slowdown._replace(lost=in_passes))
 
 
