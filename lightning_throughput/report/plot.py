@@ -7,7 +7,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.report.text import account_of, causes_of, units_with_rates
-from lightning_throughput.report.wording import LOSSES, number, spoken
+from lightning_throughput.report.wording import LOSSES, number, shortened, spoken
 from lightning_throughput.units import rate_key
 
 # Pauses in greys, waiting in reds and purples, waste in oranges, overheads in greens, and arithmetic in blues.
@@ -19,7 +19,7 @@ _COLOURS = {
     **{"compute": "#1f5fa8", "useful": "#1f5fa8", "slowdown": "#7d1f1c"},
 }
 _PALE = {"warmup", "observation", "communication", "other", "memory_bound", "slow_matmuls", "below_peak"}
-_LAYERS_SHOWN = 5
+_LAYERS_SHOWN = 4
 _LINES = ("#c8403b", "#e8892b", "#1f5fa8", "#5d8f7b", "#8e4a9e", "#55606b")
 
 
@@ -30,17 +30,19 @@ def plot(runs: dict[str, RunSummary], file: str) -> None:
     curves = {rate_key(unit): f"{spoken(unit).capitalize()} a second" for unit in units[:1]}
     if any("throughput/device/mfu" in summary.rates for summary in runs.values()):
         curves["throughput/device/mfu"] = "MFU"
-    last_name, last = list(runs.items())[-1]
-    has_layers = any(layer.share for layer in last.modules)
-    columns = len(curves) + has_layers
+    has_layers = any(layer.share for layer in first.modules)
     figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
-    grid = figure.add_gridspec(2, columns or 1, height_ratios=(min(0.5 + 0.3 * len(runs), 2), 1.6), hspace=0.08)
-    _draw_account(figure.add_subplot(grid[0, :]), runs)
-    for column, (key, title) in enumerate(curves.items()):
-        _draw_curves(figure.add_subplot(grid[1, column]), runs, key, title)
+    # Each half is laid out alone, so that the width of one's legend does not squeeze the other.
+    top, bottom = figure.subfigures(2, height_ratios=(min(0.9 + 0.2 * len(runs), 2), 1.6))
+    _draw_account(top.subplots(), runs)
+    panels = bottom.subplots(1, len(curves) + has_layers or 1, squeeze=False)[0]
+    for axes, (key, title) in zip(panels, curves.items()):
+        _draw_curves(axes, runs, key, title)
     if has_layers:
-        _draw_layers(figure.add_subplot(grid[1, -1]), last, last_name if len(runs) > 1 else None)
-    figure.get_layout_engine().set(w_pad=0.2, h_pad=0.15)  # type: ignore[union-attr, call-arg]
+        _draw_layers(panels[-1], first, next(iter(runs)) if len(runs) > 1 else None)
+    elif not curves:
+        panels[0].set_axis_off()
+    figure.get_layout_engine().set(w_pad=0.2, h_pad=0.1)  # type: ignore[union-attr, call-arg]
     figure.savefig(file)
 
 
@@ -65,7 +67,9 @@ def _draw_account(axes: Any, runs: dict[str, RunSummary]) -> None:
     has_peak = all("useful" in summary.account for summary in runs.values())
     title = "Where the time went" + (", from the peak down to useful work" if has_peak else "")
     axes.set_title(title, loc="left", size=17, weight="bold")
-    axes.legend(loc="upper left", bbox_to_anchor=(0, 0), ncols=5, frameon=False, fontsize=12, handlelength=1)
+    axes.legend(
+        loc="upper left", bbox_to_anchor=(0, 0), ncols=5, frameon=False, fontsize=11, handlelength=1, columnspacing=1.2
+    )
 
 
 def _draw_layers(axes: Any, summary: RunSummary, run_name: str | None) -> None:
@@ -73,13 +77,12 @@ def _draw_layers(axes: Any, summary: RunSummary, run_name: str | None) -> None:
     layers = [(layer, layer.share) for layer in summary.modules[:_LAYERS_SHOWN] if layer.share]
     for row, (layer, share) in enumerate(layers):
         axes.barh(row, share, height=0.3, color="#1f5fa8")
-        name = layer.name if len(layer.name) <= 38 else "..." + layer.name[-35:]
-        axes.text(0, row - 0.2, name, size=11, va="bottom", parse_math=False)
+        axes.text(0, row - 0.2, shortened(layer.name, 38), size=10, va="bottom", parse_math=False, in_layout=False)
         mfu = "" if layer.mfu is None else f", MFU {layer.mfu:.0%}"
-        axes.text(share, row, f" {share:.0%}{mfu}", size=11, va="center")
+        axes.text(share, row, f" {share:.0%}{mfu}", size=10, va="center", in_layout=False)
     axes.set(xlim=(0, layers[0][1] * 1.7), ylim=(_LAYERS_SHOWN - 0.6, -0.7), xticks=[], yticks=[])
     axes.spines[:].set_visible(False)
-    axes.set_xlabel("of forward and backward" + (f", in {run_name}" if run_name else ""), size=12, loc="left")
+    axes.set_xlabel("of forward and backward" + (f" ({run_name})" if run_name else ""), size=12, loc="left")
     axes.set_title("Layers that cost most", loc="left", size=17, weight="bold")
 
 
@@ -95,7 +98,7 @@ def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -
             top = max(top, *(value for _, value in points))
     axes.set_ylim(0, top * 1.1 or 1)
     axes.yaxis.set_major_formatter(PercentFormatter(1) if is_share else EngFormatter(sep=""))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.grid(axis="y", color="#e6e8eb")
     axes.tick_params(length=0, labelsize=12)
@@ -104,10 +107,11 @@ def _draw_curves(axes: Any, runs: dict[str, RunSummary], key: str, title: str) -
     if top:
         axes.legend(
             loc="upper left",
-            bbox_to_anchor=(0, -0.17),
+            bbox_to_anchor=(-0.1, -0.25),
             ncols=2,
             frameon=False,
-            fontsize=12,
-            columnspacing=1,
+            fontsize=10,
+            columnspacing=0.8,
+            borderaxespad=0,
             handlelength=1,
         )

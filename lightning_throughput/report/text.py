@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from lightning_throughput.report.data import Setup, SummaryData
-from lightning_throughput.report.wording import LOSSES, duration, number, percent, spoken
+from lightning_throughput.report.wording import LOSSES, duration, number, percent, shortened, spoken
 from lightning_throughput.units import RESERVED_NAMES, rate_key
 
 _WIDTH = 80
@@ -101,7 +101,7 @@ def _named_parts(parts: dict[str, float]) -> list[str]:
     named = [(name, share) for name, share in parts.items() if share >= _LEAST_PART][:_PARTS_SHOWN]
     if [name for name, _ in named] == ["the loader"]:
         return []
-    return [f"    {share:.1%} {_shortened(name, _WIDTH - 11)}" for name, share in named]
+    return [f"    {share:.1%} {shortened(name, _WIDTH - 11)}" for name, share in named]
 
 
 def _layers(summary: SummaryData) -> list[str]:
@@ -109,16 +109,12 @@ def _layers(summary: SummaryData) -> list[str]:
     if not layers:
         return []
     lines = ["Layers that cost most, of forward and backward"]
-    names = [_shortened(layer.name, _WIDTH - 24) for layer in layers]
+    names = [shortened(layer.name, _WIDTH - 24) for layer in layers]
     width = max(24, *(len(name) + 1 for name in names))
     for name, layer in zip(names, layers):
         mfu = "" if layer.mfu is None else f"  MFU {layer.mfu:.0%}"
         lines.append(f"  {name:<{width}}{layer.share:>6.1%}{mfu}")
     return lines
-
-
-def _shortened(name: str, width: int) -> str:
-    return name if len(name) <= width else "..." + name[3 - width :]
 
 
 def _findings(summary: SummaryData) -> list[str]:

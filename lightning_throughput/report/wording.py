@@ -52,5 +52,13 @@ def layer_name(name: str) -> str:
     return {LOSS: "the loss", STEP: "the step's own code"}.get(name, name)
 
 
+def shortened(name: str, width: int) -> str:
+    """A dotted name says most at its end."""
+    if len(name) <= width:
+        return name
+    end = name[3 - width :]
+    return "..." + (end.partition(".")[2] or end)
+
+
 def spoken(unit: str) -> str:
     return unit.replace("_", " ")

@@ -6,6 +6,7 @@ The measured gain comes from a stopwatch of this file's own, over all steps but 
 """
 
 import argparse
+import io
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +64,13 @@ def case(cause, names, change, ranks=1):
         return build
 
     return register
+
+
+def keep_busy(seconds):
+    """After a sleep, a core runs the next step more slowly, which would add to the planted cause."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
 
 
 def mlp(width=512, middle=None):
@@ -127,7 +136,7 @@ def four_tokens(fixed):
 def python_in_the_step(fixed):
     def step(net, batch):
         hidden = net(batch)
-        time.sleep(0 if fixed else 0.05)
+        keep_busy(0 if fixed else 0.05)
         return hidden.mean()
 
     return Setting(healthy(step), batches())
@@ -171,7 +180,7 @@ def thin_matmuls(fixed):
 def slow_callback(fixed):
     class Plots(L.Callback):
         def on_train_batch_end(self, trainer, *_):
-            time.sleep(0.04 if not fixed or trainer.global_step % 20 == 0 else 0)
+            keep_busy(0.04 if not fixed or trainer.global_step % 20 == 0 else 0)
 
     return Setting(healthy(), batches(), callbacks=[Plots()])
 
@@ -179,7 +188,7 @@ def slow_callback(fixed):
 @case("hook", "on_train_epoch_end", "remove it")
 def slow_epoch_end(fixed):
     module = healthy()
-    module.on_train_epoch_end = lambda: time.sleep(0 if fixed else 0.2)
+    module.on_train_epoch_end = lambda: keep_busy(0 if fixed else 0.2)
     return Setting(module, batches(count=5), trainer={"max_epochs": 8})
 
 
@@ -187,7 +196,7 @@ def slow_epoch_end(fixed):
 def slow_logger(fixed):
     class Remote(Rows):
         def log_metrics(self, metrics, step=None):
-            time.sleep(0.04)
+            keep_busy(0.04)
 
     return Setting(healthy(), batches(), trainer={"logger": Remote(), "log_every_n_steps": 20 if fixed else 1})
 
@@ -197,7 +206,7 @@ def slow_progress_bar(fixed):
     class SlowBar(TQDMProgressBar):
         def init_train_tqdm(self):
             bar = super().init_train_tqdm()
-            bar.sp = lambda line: time.sleep(0.015)  # as over a slow connection
+            bar.sp = lambda line: keep_busy(0.015)  # as over a slow connection
             return bar
 
     bar = SlowBar(refresh_rate=20 if fixed else 1)
@@ -208,7 +217,7 @@ def slow_progress_bar(fixed):
 def augmentation_in_a_hook(fixed):
     class Augmenting(Module):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            time.sleep(0 if fixed else 0.03)
+            keep_busy(0 if fixed else 0.03)
             return batch
 
     return Setting(Augmenting(mlp(), lambda net, x: net(x).mean()), batches())
@@ -246,7 +255,7 @@ def twenty_shapes(fixed):
 @case("slowdown", "forward", "stop the growth")
 def growing_list(fixed):
     def step(net, batch):
-        time.sleep(0 if fixed else max(module.global_step - 20, 0) * 0.004)
+        keep_busy(0 if fixed else max(module.global_step - 20, 0) * 0.004)
         return net(batch).mean()
 
     module = healthy(step)
@@ -287,7 +296,7 @@ def frequent_validation(fixed):
 @case("checkpoint", "every_n_train_steps", "a tenth as often")
 def frequent_saves(fixed):
     module = healthy()
-    module.on_save_checkpoint = lambda _: time.sleep(0.04)  # stands in for a network disk
+    module.on_save_checkpoint = lambda _: keep_busy(0.04)  # stands in for a network disk
     saver = ModelCheckpoint(every_n_train_steps=20 if fixed else 2)
     return Setting(module, batches(), trainer={"enable_checkpointing": True}, callbacks=[saver])
 
@@ -335,7 +344,7 @@ def train(build, fixed, ranks):
     random.seed(0)
     setting, stopwatch = build(fixed), Stopwatch()
     ours = ThroughputMFUCallback(peak_flops="measure", verbose=False)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         options = {**QUIET, "max_epochs": 1, "logger": Rows(), "num_sanity_val_steps": 0, **setting.trainer}
         callbacks = [stopwatch, *setting.callbacks, ours]
         trainer = L.Trainer(devices=ranks, default_root_dir=folder, callbacks=callbacks, **options)
