@@ -81,7 +81,8 @@ def test_the_slowest_rank_is_named(results, scenario, rank, share, cause):
     summary = results[scenario][0]
     finding = summary["findings"][0]
     assert (finding["cause"], summary["slowest_rank"]) == ("rank_wait", rank)
-    assert summary["breakdown"]["rank_wait"] == pytest.approx(share * 17 / 20)
+    measured = {"straggler": 17, "overloaded": 18}[scenario]  # with flops=, no step is timed
+    assert summary["breakdown"]["rank_wait"] == pytest.approx(share * measured / 20)
     assert f"Rank {rank} on {socket.gethostname()}" in finding["evidence"] and cause in finding["evidence"]
 
 
