@@ -131,7 +131,9 @@ class Ranks:
 
     def from_rank_zero(self, value: int) -> int:
         """Also a collective."""
-        return value if self.world_size == 1 else round(self._all_reduce(np.array([0.0 if self.rank else value]))[0])
+        if self.world_size == 1:
+            return value
+        return round(self._all_reduce(np.array([0 if self.rank else value], np.float64))[0])
 
     def host_of(self, rank: int) -> str:
         return socket.gethostname() if self._hosts is None else self._hosts[rank].decode(errors="replace")
