@@ -33,7 +33,8 @@ def plot(runs: dict[str, RunSummary], file: str) -> None:
     has_layers = any(layer.share for layer in first.modules)
     figure = Figure(figsize=(12.8, 7.2), dpi=125, layout="constrained")
     # Each half is laid out alone, so that the width of one's legend does not squeeze the other.
-    top, bottom = figure.subfigures(2, height_ratios=(min(0.9 + 0.2 * len(runs), 2), 1.6))
+    halves: Any = figure.subfigures(2, height_ratios=(min(0.9 + 0.2 * len(runs), 2), 1.6))
+    top, bottom = halves
     _draw_account(top.subplots(), runs)
     panels = bottom.subplots(1, len(curves) + has_layers or 1, squeeze=False)[0]
     for axes, (key, title) in zip(panels, curves.items()):
