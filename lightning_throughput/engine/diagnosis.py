@@ -53,7 +53,8 @@ class Diagnosis:
         profile = self.timed_step.profile
         collective_seconds = profile.collective_seconds if profile else math.nan
         gc_seconds = self._collections.seconds if self._collections else math.nan
-        return state._replace(gc_seconds=gc_seconds, collective_seconds=collective_seconds)
+        other_seconds = self._recorder.timeline.other_seconds
+        return state._replace(gc_seconds=gc_seconds, other_seconds=other_seconds, collective_seconds=collective_seconds)
 
     def evidence(self) -> Evidence:
         job, attempt = self._job, self._messages.attempt

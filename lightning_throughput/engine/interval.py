@@ -31,7 +31,6 @@ class RankSums:
     late_fetch_wait: float  # and how many their different waits for data
     waits: np.ndarray
     fetch_seconds: np.ndarray
-    other_seconds: np.ndarray
     load: np.ndarray  # FLOPs
     seconds_at_peak: np.ndarray
 
@@ -143,7 +142,6 @@ def _compare_ranks(times: RankTimes, records: list[StepRecord], ranks: list[Rank
         uneven_load_wait=_uneven_load_wait(times.load, forward + backward),
         late_fetch_wait=float((times.fetch_seconds.max(0) - times.fetch_seconds.mean(0)).sum()),
         waits=waits.sum(1),
-        other_seconds=times.other_seconds.sum(1),
         fetch_seconds=times.fetch_seconds.sum(1),
         load=load,
         seconds_at_peak=load / [rank.peak_flops for rank in ranks],

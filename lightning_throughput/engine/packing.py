@@ -20,7 +20,6 @@ class RankTimes(NamedTuple):
     """What tells who waited for whom. Each array is [ranks, records]."""
 
     fetch_seconds: np.ndarray
-    other_seconds: np.ndarray
     seconds_before_backward: np.ndarray
     load: np.ndarray  # FLOPs, with those of a faster precision weighted down
 
@@ -50,7 +49,6 @@ class Packing:
         slots[rank] = [
             *state,
             *[record.seconds_in(Phase.DATA_WAIT) for record in records],
-            *[record.seconds_in(Phase.OTHER) for record in records],
             *[_seconds_before_backward(record) for record in records],
             *[_load(record.flops, state.peak_flops) for record in records],
         ]

@@ -100,6 +100,7 @@ class RankState(NamedTuple):
     joules: float = math.nan
     throttle_loss: float = math.nan
     gc_seconds: float = math.nan  # of Python's garbage collection, in this run's measured steps
+    other_seconds: float = math.nan  # of `Phase.OTHER`, in the same steps
     collective_seconds: float = math.nan  # in the timed step, with the wait for slower ranks
     # Of the first batches, to tell which ranks share their data. See `counting/sharing.py`.
     batch_checksum: float = math.nan

@@ -61,7 +61,7 @@ class Timeline:
     def __init__(self) -> None:
         self.ordinary_steps: list[OrdinaryStep] = []
         self.steps_with: Counter[Activity] = Counter()  # a first batch, a save or a compilation
-        self.kept_up_seconds = 0.0
+        self.kept_up_seconds = self.other_seconds = 0.0
         self.full_blocks = 0  # so far, however they have been merged
         self._blocks: list[Block] = []
         self._block_steps = _FIRST_BLOCK_STEPS
@@ -76,6 +76,7 @@ class Timeline:
         if not record.steps:
             self._after_last_step = seconds
             return
+        self.other_seconds += record.seconds.get(Phase.OTHER, 0.0)
         if FIRST_BATCH in seconds:
             self.steps_with[FIRST_BATCH] += 1
         if lag:

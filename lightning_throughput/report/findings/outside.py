@@ -1,5 +1,7 @@
 """Time outside the step: pauses, recompilation, hooks and loggers."""
 
+import numpy as np
+
 from lightning_throughput.engine.records import Part, Phase
 from lightning_throughput.report.account import Account
 from lightning_throughput.report.findings.advice import words
@@ -69,7 +71,7 @@ def _share_that_others_wait_for(account: Account, phase: Phase) -> float:
     ranks = account.run.ranks
     if ranks is None:
         return 0.0
-    seconds = ranks.other_seconds if phase is Phase.OTHER else ranks.fetch_seconds
+    seconds = np.array([rank.other_seconds for rank in account.ranks]) if phase is Phase.OTHER else ranks.fetch_seconds
     own = float(seconds[account.evidence.rank])
     return max(1 - float(seconds.mean()) / own, 0.0) if own > 0 else 0.0
 

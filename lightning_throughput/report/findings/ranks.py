@@ -28,10 +28,11 @@ def stragglers(account: Account, claims: Claims) -> list[Suspect]:
     if lag < ranks.mean_wait / 2:
         return [_by_turns(account, ranks, seconds)]
 
+    outside = np.array([state.other_seconds for state in account.ranks])
     load = ranks.load[rank] / ranks.load[others].mean() if ranks.load[others].any() else 1.0
     if ranks.fetch_seconds[rank] - ranks.fetch_seconds[others].mean() > lag / 2:
         reason, change = ", mostly for its data.", "Check the disk, network and free CPU cores of its host."
-    elif ranks.other_seconds[rank] - ranks.other_seconds[others].mean() > lag / 2:
+    elif outside[rank] - outside[others].mean() > lag / 2:
         reason, change = ", mostly outside the step.", "Look for logging or a hook that only this rank runs."
     elif load > _MORE_WORK:
         reason, change = f": it has {load:.1f} times their FLOPs.", words("balance", account.evidence.framework)
