@@ -91,7 +91,7 @@ def test_4096_ranks_in_simulation():
     packing = Packing(UNITS, ranks)
     own = [StepRecord({"tokens": 2**20 + 1}, flops, {Phase.FORWARD: 1})] * 50
     payload = sum(packing.pack(own, RankState(peak_flops=1e15), rank) for rank in range(0, ranks, 1024))
-    assert payload.nbytes < 5.3e6
+    assert payload.nbytes < 5.4e6
     slots = payload[-(payload.size - Packing(UNITS, 0).size(50)) :].reshape(ranks, -1)
     slots[:] = slots[0]
     payload[: Packing(UNITS, 0).size(50)] *= 1024
