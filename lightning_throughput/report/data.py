@@ -64,7 +64,7 @@ class SummaryData:
     kinds: list[Cost] = field(default_factory=list)
     modules: list[Cost] = field(default_factory=list)  # the most costly first
     verdict: str = ""  # what the findings leave unsaid
-    run_id: str = ""  # of this part of the run
+    run_id: str = field(default="", compare=False)  # of this part of the run
     is_finished: bool = True  # False while it runs, and if it was killed or failed
     earlier_parts: list[dict[str, Any]] = field(default_factory=list)  # before each resume, as their files held them
 

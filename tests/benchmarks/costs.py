@@ -19,7 +19,12 @@ import torch
 import transformers as T
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_throughput import LengthAwareSampler, ThroughputMFUCallback, flops_per_token, metrics, record
+from lightning_throughput import LengthAwareSampler, ThroughputMFUCallback, flops_per_token
+from lightning_throughput.engine import metrics
+from lightning_throughput.engine.interval import reduce_records
+from lightning_throughput.engine.packing import Packing
+from lightning_throughput.engine.records import Flops, Phase, RankState, StepRecord
+from lightning_throughput.units import all_units
 from tests import models as M
 from tests.helpers import PEAK, Batches, Module, fit, make_trainer, padded
 
@@ -91,18 +96,18 @@ def memory():
 
 
 def ranks():
-    table = np.random.default_rng(0).uniform(1, 2, (50, len(record.FIELDS)))
-    table[:, record.LEFT_OUT] = 0
-    rows = table.tolist()
+    units, seconds = all_units(()), dict.fromkeys((Phase.DATA_WAIT, Phase.FORWARD, Phase.BACKWARD), 1.0)
+    records = [StepRecord({"samples": 8, "tokens": 4096}, Flops(*[1.0] * 7), seconds)] * 50
     for count in (8, 4096):
-        summed = sum(record.pack(rows, record.RankState(1e15), rank, count) for rank in range(count))
+        packing = Packing(units, count)
+        summed = sum(packing.pack(records, RankState(1e15), rank) for rank in range(count))
 
-        def log_step(summed=summed, count=count):
-            record.pack(rows, record.RankState(1e15), 0, count)
-            metrics.rates(metrics.reduce_record(record.unpack(summed, 50, count), 1))
+        def log_step(summed=summed, packing=packing):
+            packing.pack(records, RankState(1e15), 0)
+            metrics.rates(reduce_records(packing.unpack(summed, 50), {unit.name: 1 for unit in units}), units)
 
-        seconds = statistics.median(timed(log_step)[1] for _ in range(21))
-        print(f"{count} ranks, 50 steps: {summed.nbytes / 1e3:,.0f} kB, {seconds * 1e3:.1f} ms to pack and reduce")
+        taken = statistics.median(timed(log_step)[1] for _ in range(21))
+        print(f"{count} ranks, 50 steps: {summed.nbytes / 1e3:,.0f} kB, {taken * 1e3:.1f} ms to pack and reduce")
 
 
 def sampler():
