@@ -9,7 +9,7 @@ STAGES = {
     "telemetry": "machine.telemetry",
     "clock": "machine.clock",
     "memory": "machine.peak_memory_bytes",
-    "hints": "engine.monitor.model_hints",
+    "hints": "engine.learners.model_hints",
     "layers": "flops.predict.predictor.find_layers",
     "compile callback": "_torch.compiler.on_compile",
     "loggers": "integrations.lightning.outputs.Outputs.join_lightnings_rows",

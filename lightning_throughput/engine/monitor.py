@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from lightning_throughput._torch import compiler, dispatch
-from lightning_throughput.counting.counter import Counter
+from lightning_throughput._torch import compiler
 from lightning_throughput.counting.custom import CustomCounts
-from lightning_throughput.counting.hints import model_hints
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.engine.budget import Budget
 from lightning_throughput.engine.diagnosis import Diagnosis
@@ -20,6 +18,7 @@ from lightning_throughput.engine.exchange import Exchange
 from lightning_throughput.engine.gauges import Gauges
 from lightning_throughput.engine.history import History
 from lightning_throughput.engine.job import Job, Knowledge
+from lightning_throughput.engine.learners import counter_and_predictor, note_pace
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.micro_batches import MicroBatches
 from lightning_throughput.engine.recorder import WARMUP_STEPS, Recorder, Section
@@ -32,7 +31,7 @@ from lightning_throughput.engine.records import (
     StepRecord,
     as_one_second_and_the_rest,
 )
-from lightning_throughput.flops.predict.predictor import Observations, Predictor
+from lightning_throughput.flops.predict.predictor import Observations
 from lightning_throughput.hardware.clock import Clock, HostClock
 from lightning_throughput.hardware.machine import Machine
 from lightning_throughput.messages import Messages
@@ -83,7 +82,7 @@ class Monitor:
         self._gauges = Gauges(job, options, messages, machine, self._patches)
         attempt("Noticing compilation", compiler.on_compile, self._on_compile, self._patches)
         self._custom = CustomCounts(options, job.agreement.units, messages)
-        counter, predictor = self._known_or_new()
+        counter, predictor = counter_and_predictor(job, options, self._gauges.speedup, machine, messages)
         if predictor:
             self._patches.on_undo(predictor.close)
         self._batches = MicroBatches(
@@ -293,15 +292,8 @@ class Monitor:
 
     def _share(self, records: list[StepRecord]) -> Any:
         if self._batches.predictor:
-            self._messages.attempt("Observing FLOPs", self._note_pace, self._batches.predictor, records)
+            self._messages.attempt("Observing FLOPs", note_pace, self._batches.predictor, records)
         return self._exchange.share(records, self._rank_state())
-
-    @staticmethod
-    def _note_pace(predictor: Predictor, records: list[StepRecord]) -> None:
-        for record in records:
-            if record.is_measured and record.flops.model > 0:
-                seconds = record.seconds_in(Phase.FORWARD) + record.seconds_in(Phase.BACKWARD)
-                predictor.schedule.note_pace(seconds / record.flops.model)
 
     def _share_last_steps(self) -> None:
         records = [*self._recorder.take(), self._recorder.tail()]
@@ -366,25 +358,6 @@ class Monitor:
         return self._diagnosis.complete(self._gauges.rank_state(batches.total_flops, batches.checksums))
 
     # Set-up
-
-    def _known_or_new(self) -> tuple[Counter | None, Predictor | None]:
-        known = self._job.knowledge
-        if known and known.modules == list(self._job.model.modules()):
-            known.predictor.begin_another_run(self._messages)
-            return known.counter, known.predictor
-        attempt = self._messages.attempt
-        return attempt("Counting", self._make_counter), attempt("Observing FLOPs", self._make_predictor)
-
-    def _make_counter(self) -> Counter:
-        return Counter(model_hints(self._job.model, self._job.loaders, self._options), self._options)
-
-    def _make_predictor(self) -> Predictor | None:
-        if self._options.flops or self._options.flops_per_token:
-            return None
-        if cause := dispatch.why_not_observe():
-            self._messages.say("FLOPs and MFU are absent", f"{cause}. Pass flops= or flops_per_token=")
-            return None
-        return Predictor(self._job.model, self._gauges.speedup, self._machine.host_seconds, self._messages)
 
     def _make_recorder(self, clock: Clock) -> Recorder:
         units, world_size = self.history.units, self._job.ranks.world_size
