@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_throughput.flops.trace.work import Passes, Work
-
-if TYPE_CHECKING:
-    from lightning_throughput.flops.trace.attention import AttentionPricer
 
 
 class Call(NamedTuple):
@@ -18,7 +15,7 @@ class Call(NamedTuple):
     named: dict[str, Any]  # every argument, by its name in the schema or in `forward`
     out: Any  # None for a Function or a native call
     value: Callable[[Any], Any]  # the contents of a tensor argument, which in a compiled graph must be worked out
-    attention: "AttentionPricer"
+    attention: Any  # the step's `AttentionPricer`, which itself takes a `Call`
 
     def argument(self, *names: str) -> Any:
         """The first of these that was given, for what libraries and their releases name differently."""
