@@ -21,7 +21,7 @@ import torch
 from lightning.fabric.utilities.throughput import measure_flops
 from lightning.pytorch.callbacks import ThroughputMonitor
 
-from lightning_throughput import ThroughputMFUCallback, clock
+from lightning_throughput import ThroughputMFUCallback
 from tests import models as M
 from tests.distributed.launch import free_port
 from tests.helpers import PEAK, Batches, FakeTime, Module, make_trainer, padded
@@ -120,7 +120,8 @@ def row(name, rank=0):
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    clock.time = fake = SimpleNamespace(perf_counter=lambda: time.now)
+    ThroughputMFUCallback.machine = time
+    fake = SimpleNamespace(perf_counter=lambda: time.now)
     mock.patch("lightning.pytorch.callbacks.throughput_monitor.time", fake).start()
     if len(sys.argv) > 1:
         row(sys.argv[1], int(os.environ["LOCAL_RANK"]))
