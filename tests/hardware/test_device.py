@@ -116,6 +116,15 @@ def test_float32_on_tensor_cores_is_a_finding(card):
     assert finding.cause == "float32" and "bf16-mixed" in finding.change
 
 
+def test_float32_convolutions_already_use_tf32(card, time):
+    def step(net, batch):
+        time.spend(2)
+        return net(batch).sum()
+
+    (finding,) = fit(Module(torch.nn.Conv2d(3, 4, 3), step), [torch.zeros(2, 3, 8, 8)] * 12).summary.findings
+    assert (finding.cause, finding.gain) == ("float32", pytest.approx(1)) and "TF32" in finding.evidence
+
+
 def test_nvml_is_polled_off_the_training_thread(monkeypatch):
     polled, threads = threading.Event(), set()
     monkeypatch.setattr(Telemetry, "_ask", lambda *args: threads.add(threading.current_thread()) or polled.set() or 0.0)
