@@ -117,7 +117,7 @@ class Turns(L.Callback):
 
     def on_train_batch_end(self, *_, **__):
         self.batches += 1
-        if self.batches % 8 == 0:
+        if self.batches % 8 == 0 and not torch.autograd._profiler_enabled():  # two cannot record at once
             self.give()
             self.take()
 

@@ -38,7 +38,7 @@ def test_the_headline_leads_the_comparison_and_the_picture(time, capsys):
         fit(taking(time, seconds), BATCHES, units=SECONDS).summary.save(name)
     assert RunSummary.load("fast").headline == "audio_seconds"
     main(["report", "slow", "fast", "--plot", "runs.svg"])
-    rates = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if "/s  " in line]
+    rates = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines() if "/s  " in line[:18]]
     assert rates[0] == "audio seconds/s 0.625 1.25 (2.00x)"
     with open("runs.svg") as picture:
         assert "Audio seconds a second" in picture.read()
