@@ -1,9 +1,12 @@
 """What a run does after each step and at its end, in any framework."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
+from lightning_throughput.engine.records import Phase
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.storage import Destination, SummaryWriter
@@ -50,6 +53,14 @@ class BaseRun(ABC):
             )
         return summary
 
+    def _during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the function, and gives its time to this phase."""
+        before = self.monitor.enter(phase)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.monitor.enter(before)
+
     def _write_summary_if_due(self) -> None:
         writer = self._summary_writer()
         if writer.is_due and (summary := self.monitor.summary(is_finished=False)):
@@ -86,7 +97,7 @@ class BaseRun(ABC):
 
     @abstractmethod
     def _destinations(self) -> list[Destination]:
-        """Where the summary goes. None on all ranks but the first."""
+        """Where the summary goes. Empty on all ranks but the first."""
 
 
 def for_loggers(row: Metrics) -> Metrics:

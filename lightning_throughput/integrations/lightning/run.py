@@ -61,7 +61,7 @@ class Run(BaseRun):
         wrap(lambda: strategy, "optimizer_step", self._optimizer_step)
         wrap(lambda: strategy, "remove_checkpoint", partial(self._during, Phase.CHECKPOINT))
         wrap(lambda: trainer, "save_checkpoint", self._save_checkpoint)
-        wrap(lambda: self.loop.validation_loop, "run", partial(self._during, Phase.VALIDATION))
+        wrap(lambda: self.loop.validation_loop, "run", self._validate)
         wrap(lambda: trainer.fit_loop, "setup_data", self._set_up_data)
         for logger in trainer.loggers:
             self.messages.attempt("Following the loggers", self._follow_logger, logger)
@@ -231,14 +231,9 @@ class Run(BaseRun):
 
     # Pauses
 
-    def _during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if phase is Phase.VALIDATION:
-            self._outputs.flush()
-        before = self.monitor.enter(phase)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.monitor.enter(before)
+    def _validate(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._outputs.flush()  # or else our row would join validation's
+        return self._during(Phase.VALIDATION, run, *args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._model_has_run:  # a callback ahead of ours is saving

@@ -151,13 +151,6 @@ class Run(BaseRun):
 
     # Pauses
 
-    def _during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        before = self.monitor.enter(phase)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.monitor.enter(before)
-
     def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._during(Phase.CHECKPOINT, self.messages.attempt, "Saving the totals", self._put_totals_in_state)
         return self._during(Phase.CHECKPOINT, save, *args, **kwargs)
