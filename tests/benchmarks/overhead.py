@@ -117,8 +117,17 @@ class Turns:
         self.gates = {monitor: threading.Semaphore(0) for monitor in MONITORS}
 
     def pass_on(self, monitor):
+        self._gate_after(monitor).release()
+
+    def leave(self, monitor):
+        """The others must not wait for a Trainer that has ended, or failed."""
+        gate = self._gate_after(monitor)
+        del self.gates[monitor]
+        gate.release()
+
+    def _gate_after(self, monitor):
         order = list(self.gates)
-        self.gates[order[(order.index(monitor) + 1) % len(order)]].release()
+        return self.gates[order[(order.index(monitor) + 1) % len(order)]]
 
     def wait(self, monitor):
         self.gates[monitor].acquire()
@@ -210,7 +219,7 @@ def train_by_turns(net, batches, compiled, log_every, options):
                     callbacks=[callback] if callback else [],
                 ).fit(module, Batches([batches[step % len(batches)] for step in range(steps + 1)]))
         finally:
-            turns.pass_on(monitor)
+            turns.leave(monitor)
         return [module.steps[start : start + BLOCK] for start in range(WARM_UP, steps, BLOCK)]
 
     with timing_probes(), ThreadPoolExecutor(len(MONITORS)) as pool:
