@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import pytest
+from lightning import Fabric
+from lightning.fabric.loggers import TensorBoardLogger as FabricBoard
 from lightning.pytorch.loggers import MLFlowLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_throughput import RunSummary
 from tests.helpers import fit, tokens
+from tests.integrations.test_plain import Loop, data
 from tests.test_rates import taking
 
 BATCHES = [tokens(2, 8)] * 6
@@ -17,6 +20,16 @@ def test_tensorboard_gets_the_picture(time):
     fit(taking(time, 1), BATCHES, {"logger": TensorBoardLogger(".", version=0)})
     (picture,) = EventAccumulator("lightning_logs/version_0").Reload().Images("throughput/picture")
     assert (picture.step, picture.width) == (5, 1600)
+
+
+def test_under_fabric_too():
+    fabric, loop = Fabric(loggers=FabricBoard(".", version=0)), Loop()
+    with loop.monitor(log=fabric.log_dict) as monitor:
+        for batch in monitor.track(data(4)):
+            loop.step(batch)
+    fabric.logger.finalize("success")
+    tags = EventAccumulator("lightning_logs/version_0").Reload().Tags()
+    assert (tags["images"], tags["tensors"]) == (["throughput/picture"], ["throughput/summary/text_summary"])
 
 
 def test_each_wandb_run_gets_its_own_file_text_and_picture(time, monkeypatch, tmp_path):

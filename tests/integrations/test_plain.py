@@ -3,6 +3,7 @@
 import itertools
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -374,6 +375,15 @@ def test_fabrics_loggers_get_the_rows_and_the_summary(loop):
     assert RunSummary.load(fabric.logger.log_dir).totals["samples"] == 16
     with open(f"{fabric.logger.log_dir}/metrics.csv") as file:
         assert "seen/samples" in file.readline()
+
+
+@pytest.mark.parametrize(("save_dir", "files"), [(".", []), ("logs", ["logs/throughput_summary.json"])])
+def test_fabrics_loggers_leave_no_file_in_the_working_directory(loop, save_dir, files):
+    logger = type("Tracker", (Rows,), {"save_dir": save_dir})()
+    with counting(loop.monitor(log=L.Fabric(loggers=logger).log_dict), steps=4, batches=4) as monitor:
+        for batch in monitor.track(data(4)):
+            loop.step(batch)
+    assert [path.as_posix() for path in Path().rglob("*.json")] == files
 
 
 def test_fabrics_save_is_a_pause_and_takes_the_monitors_state(loop, time):

@@ -1,18 +1,29 @@
-"""Where each of Lightning's loggers keeps a run's summary."""
+"""Where each of Lightning's loggers keeps a run's summary, under the Trainer or Fabric. It imports neither."""
 
 import io
 import os
 import tempfile
 import textwrap
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from lightning_throughput.messages import Messages
 from lightning_throughput.report.storage import Destination, Folder
 from lightning_throughput.report.summary import FILE_NAME, RunSummary
 
 _KEY = "throughput/summary"
 _PICTURE_KEY = "throughput/picture"
+
+
+def destinations_of_all(loggers: Iterable[Any], messages: Messages) -> list[Destination]:
+    """A folder that several loggers share is listed once. A logger that fails costs one message."""
+    found: dict[Any, Destination] = {}
+    for logger in loggers:
+        for one in messages.attempt(f"Writing to {type(logger).__name__}", destinations_of, logger) or ():
+            found.setdefault(one.location if isinstance(one, Folder) else one, one)
+    return list(found.values())
 
 
 def destinations_of(logger: Any) -> list[Destination]:
@@ -23,9 +34,9 @@ def destinations_of(logger: Any) -> list[Destination]:
     if "MLFlowLogger" in kinds:
         return [_MLflow(logger)]
     # `trainer.log_dir` is a collective, and knows only the first logger.
-    folder = getattr(logger, "log_dir", None)
-    if not folder and logger.save_dir and os.path.abspath(logger.save_dir) != os.getcwd():
-        folder = logger.save_dir
+    folder, save_dir = getattr(logger, "log_dir", None), getattr(logger, "save_dir", None)
+    if not folder and save_dir and os.path.abspath(save_dir) != os.getcwd():  # where runs would overwrite each other
+        folder = save_dir
     found: list[Destination] = [Folder(os.fspath(folder), name)] if folder else []
     return [*found, _TensorBoard(logger)] if "TensorBoardLogger" in kinds else found
 

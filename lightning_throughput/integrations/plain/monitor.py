@@ -42,7 +42,7 @@ class Monitor(Integration[Run]):
         model: The module that the loop calls, or a list or dict of several.
         optimizer: One or a list. A step is all batches up to one in which an optimizer steps.
         log: Called on rank 0 as `log(metrics, step)`, where `step` is the number of steps done.
-        log_dir: The folder for the summary's file. With `log=fabric.log_dict`, by default those of Fabric's loggers.
+        log_dir: The folder for the summary's file. Without it, `log=fabric.log_dict` sends it to Fabric's loggers.
         total_steps: The length of the run, for `time/remaining_sec`.
         mesh: A `DeviceMesh`, whose ranks along "tp" share a batch. By default, that of the model's weights.
         **options: The arguments of `ThroughputMFUCallback`. `log_every_n_steps` is 50 by default.
@@ -69,12 +69,12 @@ class Monitor(Integration[Run]):
             check_integer("total_steps", total_steps, least=1)
         if mesh is not None and not getattr(mesh, "mesh_dim_names", None):
             raise TypeError(f"mesh must be a DeviceMesh with mesh_dim_names, not {mesh!r:.80}")
-        folders = [] if log_dir is None else [os.fspath(log_dir)]
-        self._loop, self._mesh = Loop(_by_name(model), optimizers, log, folders, total_steps), mesh
+        folder = None if log_dir is None else os.fspath(log_dir)
+        self._loop, self._mesh = Loop(_by_name(model), optimizers, log, folder, total_steps), mesh
 
     def _reset(self, options: Options) -> None:
         super()._reset(options)
-        self._loop, self._mesh = Loop({}, [], None, [], None), None
+        self._loop, self._mesh = Loop({}, [], None, None, None), None
         self._steps = 0  # of the runs before this one
         self._loaders: list[Any] = []
         self._patches = Patches()
@@ -123,7 +123,7 @@ class Monitor(Integration[Run]):
 
     @property
     def should_stop(self) -> bool:
-        """True once `benchmark_steps` have been measured. Tracked loaders then give no more batches."""
+        """True once `stop_at` or `benchmark_steps` is reached. Tracked loaders then give no more batches."""
         return self._has_ended_a_loop or (self._run is not None and self._run.should_stop)
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,9 +176,7 @@ class Monitor(Integration[Run]):
             return
         attempt("Restoring the totals", self._follow_rank_zero, self._meeting.ranks)
         if not self._is_first_rank:
-            loop = loop._replace(log=None, folders=[])
-        elif not loop.folders:
-            loop = loop._replace(folders=attempt("Following the loggers", _fabrics_folders, loop.log) or [])
+            loop = loop._replace(log=None, log_dir=None)
         precision = strategy.precision.precision if strategy else ""
         model_calls = ModelCalls(holder)
         attempt("Following the model", model_calls.attach, self._patches)
@@ -233,9 +231,3 @@ def _by_name(model: Any) -> dict[str, nn.Module]:
     if not named or not all(isinstance(one, nn.Module) for one in named.values()):
         raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, not {model!r:.80}")
     return named
-
-
-def _fabrics_folders(log: Any) -> list[str]:
-    loggers = getattr(getattr(log, "__self__", None), "loggers", ())
-    folders = [getattr(logger, "log_dir", None) or getattr(logger, "save_dir", None) for logger in loggers]
-    return list(dict.fromkeys(filter(None, folders)))

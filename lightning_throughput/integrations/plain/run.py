@@ -14,6 +14,7 @@ from lightning_throughput._torch.distributed import allows_uneven_inputs
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import Phase
+from lightning_throughput.integrations.lightning.destinations import destinations_of_all
 from lightning_throughput.integrations.models import unwrapped
 from lightning_throughput.integrations.plain.batches import Batches, Fetched
 from lightning_throughput.integrations.plain.model_calls import ModelCalls
@@ -33,7 +34,7 @@ class Loop(NamedTuple):
     models: dict[str, nn.Module]
     optimizers: Sequence[Any]
     log: Callable[[dict[str, float], int], Any] | None
-    folders: Sequence[str]  # for the summary's file
+    log_dir: str | None  # for the summary's file
     total_steps: int | None
 
 
@@ -263,4 +264,7 @@ class Run(BaseRun):
             self.messages.attempt("The function given as log=", self._loop.log, for_loggers(row), step + 1)
 
     def _destinations(self) -> list[Destination]:
-        return [Folder(folder, folder) for folder in self._loop.folders]
+        if (folder := self._loop.log_dir) is not None:
+            return [Folder(folder, folder)]
+        fabric = getattr(self._loop.log, "__self__", None)  # if `log` is `fabric.log_dict`
+        return destinations_of_all(getattr(fabric, "loggers", ()), self.messages)
