@@ -50,6 +50,7 @@ class Job:
     epochs: int = 1
     accumulate: int = 1
     log_every: int = 2
+    workers: int = 0
     validates: bool = False  # on two batches, after each epoch
     on_fetch: Callable = nothing
     on_forward: Callable = nothing  # gets the loop's own object: the trainer or the monitor
@@ -68,7 +69,7 @@ class Job:
 
     def loader(self):
         sampler = DistributedSampler(self.rows, shuffle=False) if dist.is_initialized() else None
-        return DataLoader(self.rows, BATCH_SIZE, sampler=sampler, collate_fn=self.collate)
+        return DataLoader(self.rows, BATCH_SIZE, sampler=sampler, num_workers=self.workers, collate_fn=self.collate)
 
     def validation_batches(self):
         return Batches([default_collate(self.rows[:BATCH_SIZE])] * 2)
@@ -157,6 +158,7 @@ class JobTrainer(T.Trainer):
             "per_device_eval_batch_size": BATCH_SIZE,
             "gradient_accumulation_steps": job.accumulate,
             "num_train_epochs": job.epochs,
+            "dataloader_num_workers": job.workers,
             "logging_steps": job.log_every,
             "eval_strategy": "epoch" if job.validates else "no",
             "save_strategy": "no",

@@ -10,11 +10,12 @@ from functools import partial
 import pytest
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils.data import DataLoader
 
 from lightning_throughput.engine.ranks import Ranks
 from tests.faults import STAGES, broken
 from tests.helpers import PEAK, ROOT
-from tests.integrations.loops import LENGTHS, LOOPS, hand_count, rows, train
+from tests.integrations.loops import BATCH_SIZE, LENGTHS, LOOPS, hand_count, rows, train
 from tests.models import checkpointed, llama
 
 every_loop = pytest.mark.parametrize("loop", LOOPS)
@@ -74,6 +75,29 @@ def test_time_goes_to_the_right_phase(loop, time):
     assert seconds["validation"] == pytest.approx(204 if loop == "transformers" else 200)  # it collates those too
     assert seconds["optimizer"] == pytest.approx(2 * run.summary.measured_steps)
     assert seconds["other"] == 0
+
+
+@every_loop
+def test_workers_that_start_again_in_each_epoch(loop, time, monkeypatch):
+    """Of five epochs of five steps, the last four start outside warm-up. 22 steps are measured, and take 1 s each."""
+
+    def start_workers(loader):
+        time.spend(10)
+        return map(loader.collate_fn, [loader.dataset[:BATCH_SIZE]] * 5)
+
+    monkeypatch.setattr(DataLoader, "_get_iterator", start_workers)
+    run = train(loop, rows=rows([8] * 10), epochs=5, workers=1, on_forward=lambda _: time.spend(1))
+    finding = run.summary.findings[0]
+    assert (finding.cause, finding.gain) == ("data_wait", pytest.approx(40 / 22))
+    assert "first batch of each epoch took 10 s" in finding.evidence and "persistent_workers" in finding.change
+
+
+@every_loop
+def test_a_slow_loader_without_workers_is_no_slow_start(loop, time):
+    """The Trainer's loader fetches two batches before it gives an epoch's first."""
+    spend = partial(time.spend, 1)
+    run = train(loop, rows=rows([8] * 6), epochs=5, on_fetch=spend, on_forward=lambda _: spend())
+    assert ["num_workers from 0" in one.change for one in run.summary.findings if one.cause == "data_wait"] == [True]
 
 
 def test_all_loops_log_the_same_keys():

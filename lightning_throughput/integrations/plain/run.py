@@ -89,6 +89,8 @@ class Run(BaseRun):
         """`function` is `iter` or `next`."""
         if self.is_paused:
             return function(argument)
+        if function is iter:
+            self.monitor.begin_epoch()
         before = self.monitor.enter(Phase.DATA_WAIT)
         try:
             result = function(argument)

@@ -51,6 +51,7 @@ class Run(BaseRun):
             self.messages.attempt(f"Following the Trainer's {name}", self._patches.wrap, owner, name, around)
 
         follow_backward(self._backward, self._patches)
+        wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         wrap(trainer, "get_batch_samples", self._get_batch_samples)
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
@@ -76,8 +77,16 @@ class Run(BaseRun):
 
     # The step
 
+    def _begin_epoch(self, call_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """After all callbacks, the Trainer makes the loader's iterator, which may start its workers."""
+        control = call_callbacks(*args, **kwargs)
+        self.monitor.begin_epoch()
+        self.monitor.enter(Phase.DATA_WAIT)
+        return control
+
     def _get_batch_samples(self, get: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Only the fetches are data wait. The Trainer goes on to count labels, and waits there for the other ranks."""
+        self.monitor.enter(Phase.OTHER)
         return get(_Fetches(batches, partial(self._during, Phase.DATA_WAIT, next)), *args, **kwargs)
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,9 @@ def waits(account: Account, claims: Claims) -> list[Suspect]:
     named = sum(seconds for part, seconds in account.parts.items() if part.phase is Phase.DATA_WAIT)
     first_batches = account.parts.get(FIRST_BATCH, 0.0)
     loading = max(account.seconds["data_wait"] - named, 0.0)
-    if steps > epochs:
+    if account.evidence.framework == "transformers" and not account.evidence.loaders.workers:
+        starting = 0.0  # its loader fetches one batch ahead, so the first always takes as long as two
+    elif steps > epochs:
         starting = max(first_batches - epochs * loading / (steps - epochs), 0.0)
     else:  # every batch is a first one, and only starting workers tells it from any other
         starting = first_batches if account.evidence.loaders.workers else 0.0
