@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_throughput.report.data import SummaryData
 from lightning_throughput.report.text import account_of, causes_of, columns_of, devices_of, peak_of, table
-from lightning_throughput.report.wording import LOSSES, duration, number
+from lightning_throughput.report.wording import LOSSES, duration, layer_name, number
 
 _LAYERS_SHOWN = 5
 _LEAST_CHANGE = 0.02  # of the first run's step, for a layer to be shown
@@ -80,9 +80,8 @@ def _layers(summaries: Sequence[SummaryData]) -> Rows:
     rows = []
     for name in changed[:_LAYERS_SHOWN]:
         values = [layers.get(name) for layers in seconds]
-        rows.append(
-            [f"  {name}", *_with_ratios(["-" if value is None else duration(value) for value in values], values)]
-        )
+        cells = ["-" if value is None else duration(value) for value in values]
+        rows.append([f"  {layer_name(name)}", *_with_ratios(cells, values)])
     return [["Layers that changed, time a step", *[""] * len(summaries)], *rows] if rows else []
 
 

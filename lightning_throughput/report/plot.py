@@ -7,7 +7,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.report.text import account_of, causes_of, units_with_rates
-from lightning_throughput.report.wording import LOSSES, number, shortened, spoken
+from lightning_throughput.report.wording import LOSSES, layer_name, number, shortened, spoken
 from lightning_throughput.units import rate_key
 
 # Pauses in greys, waiting in reds and purples, waste in oranges, overheads in greens, and arithmetic in blues.
@@ -78,7 +78,8 @@ def _draw_layers(axes: Any, summary: RunSummary, run_name: str | None) -> None:
     layers = [(layer, layer.share) for layer in summary.modules[:_LAYERS_SHOWN] if layer.share]
     for row, (layer, share) in enumerate(layers):
         axes.barh(row, share, height=0.3, color="#1f5fa8")
-        axes.text(0, row - 0.2, shortened(layer.name, 38), size=10, va="bottom", parse_math=False, in_layout=False)
+        name = shortened(layer_name(layer.name), 38)
+        axes.text(0, row - 0.2, name, size=10, va="bottom", parse_math=False, in_layout=False)
         mfu = "" if layer.mfu is None else f", MFU {layer.mfu:.0%}"
         axes.text(share, row, f" {share:.0%}{mfu}", size=10, va="center", in_layout=False)
     axes.set(xlim=(0, layers[0][1] * 1.7), ylim=(_LAYERS_SHOWN - 0.6, -0.7), xticks=[], yticks=[])

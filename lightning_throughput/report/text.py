@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from lightning_throughput.report.data import Setup, SummaryData
-from lightning_throughput.report.wording import LOSSES, duration, number, percent, shortened, spoken
+from lightning_throughput.report.wording import LOSSES, duration, layer_name, number, percent, shortened, spoken
 from lightning_throughput.units import RESERVED_NAMES, rate_key
 
 _WIDTH = 80
@@ -113,7 +113,7 @@ def _layers(summary: SummaryData) -> list[str]:
     if not layers:
         return []
     lines = ["Layers that cost most, of forward and backward"]
-    names = [shortened(layer.name, _WIDTH - 24) for layer in layers]
+    names = [shortened(layer_name(layer.name), _WIDTH - 24) for layer in layers]
     width = max(24, *(len(name) + 1 for name in names))
     for name, layer in zip(names, layers):
         mfu = "" if layer.mfu is None else f"  MFU {layer.mfu:.0%}"

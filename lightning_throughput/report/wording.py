@@ -48,8 +48,8 @@ def percent(share: float) -> str:
 
 
 def layer_name(name: str) -> str:
-    """Within a sentence."""
-    return {LOSS: "the loss", STEP: "the step's own code"}.get(name, name)
+    """Two rows of `summary.modules` are no layers, and have plain words in place of their stored names."""
+    return {LOSS: "the loss", STEP: "code outside any layer"}.get(name, name)
 
 
 def shortened(name: str, width: int) -> str:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_throughput import RunSummary
 from lightning_throughput.profiling import clocks
+from lightning_throughput.report.compare import compare
 from tests.helpers import Batches, Module, fit, make_trainer, padded
 from tests.models import llama, lm_loss
 from tests.report.simulated import MATMUL_FLOPS, SIDE, TENSOR_BYTES, Call, causes, forward, linear, sandwich, train
@@ -107,6 +108,16 @@ def test_kinds_repeats_the_loss_and_the_steps_own_code(cpu):
     kinds = {"matmul": 11, "attention": 3, "convolution": 4, "memory_bound": 7, "host": 0}
     assert {kind: 25 * share for kind, share in summary.compute.items()} == approx(kinds)
     assert sum(kind.flops for kind in summary.kinds) == summary.totals["flops"] / 20
+
+
+def test_code_outside_any_layer_is_called_so(cpu):
+    def summary(seconds):
+        return train(cpu, Module(sandwich(), lambda net, batch: net(batch).exp().sum()), {"exp": seconds}).summary
+
+    slow, fast = summary(15), summary(5)
+    assert "code outside any layer 75.0%" in " ".join(str(slow).split())
+    assert "code outside any layer 15 s 5 s" in " ".join(compare({"slow": slow, "fast": fast}).split())
+    assert slow.modules[0].name == "(step)"  # as stored files have it
 
 
 def test_python_in_a_layer_that_has_no_operator(cpu):
