@@ -93,12 +93,23 @@ def test_the_first_format_opens_whole(encoding):
     assert (opened["headline"], opened["is_finished"]) == ("tokens", True)
 
 
+def test_a_summary_that_another_tool_has_rewritten():
+    """It has made every number a float, and added keys of its own."""
+    stored = json.loads(FIRST_FORMAT.read_text(), parse_int=float)
+    stored["commit"] = stored["setup"]["driver"] = "abc"
+    Path("copy.json").write_text(json.dumps(stored))
+    assert str(RunSummary.load("copy.json")) == str(RunSummary.load(FIRST_FORMAT))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text[:200], "damaged"),
-        (lambda text: "", "damaged"),
-        (lambda text: "[]", "damaged"),
+        (lambda text: text[:200], "damaged: it is not JSON"),
+        (lambda text: "", "damaged: it is not JSON"),
+        (lambda text: "[]", "where an object is needed"),
+        (lambda text: text.replace('"gain"', '"other name"'), r"findings\[0\] has no 'gain'"),
+        (lambda text: text.replace('"devices": 2', '"devices": "2"'), "setup.devices is '2', where a whole number"),
+        (lambda text: text.replace('"version": 1', '"version": "1"'), "version is '1', where a whole number"),
         (lambda text: text.replace('"findings"', '"other name"'), "it has no 'findings'"),
         (lambda text: text.replace('"wall_seconds": ', '"wall_seconds": "x", "steps": '), "damaged"),
         (lambda text: text.replace('"version": 1', '"version": 99'), "version 99, newer"),

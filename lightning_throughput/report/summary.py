@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_throughput.report.checking import checked
 from lightning_throughput.report.compare import compare
 from lightning_throughput.report.data import Finding, Setup, SummaryData
 from lightning_throughput.report.text import render, render_with_notes
@@ -63,15 +64,17 @@ class RunSummary(SummaryData):
         except (OSError, ImportError) as error:
             raise SummaryError(f"{location} cannot be read: {error}") from error
         try:
-            stored = json.loads(content, parse_constant=lambda _: None, parse_float=_finite_or_none)
-            version = stored["version"]
+            stored = checked(json.loads(content, parse_constant=lambda _: None, parse_float=_finite_or_none), dict)
+            version = checked(stored["version"], int, "version")
             if version <= FORMAT_VERSION:
-                summary = cls.from_dict(_without_gaps(stored))
-                # These meet every value, and fail on one of the wrong kind.
+                summary = cls.from_dict({"version": version, **checked(stored, SummaryData)})
+                # Fields of the right types may still not fit together. These calls meet every one.
                 render_with_notes(summary)
                 compare({"it": summary, "itself": summary})
                 summary.to_json()
                 return summary
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise SummaryError(f"the summary in {location} is damaged: it is not JSON ({error})") from error
         except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise SummaryError(f"the summary in {location} is damaged: {cause}") from error
@@ -83,17 +86,6 @@ class RunSummary(SummaryData):
 
 def _finite_or_none(text: str) -> float | None:
     return float(text) if math.isfinite(float(text)) else None
-
-
-def _without_gaps(stored: Any) -> Any:
-    """A figure that is null or not finite is one that is absent."""
-    for figures in (stored["rates"], stored["breakdown"], *stored.get("curve", ()), *stored.get("benchmark", ())):
-        for key in [key for key, value in figures.items() if value is None]:
-            del figures[key]
-        for key, value in figures.items():
-            if not isinstance(value, (int, float)):
-                raise TypeError(f"{key} is {value!r}, where a number is needed")
-    return stored
 
 
 def locate(location: str) -> tuple[Any, str]:

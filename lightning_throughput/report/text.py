@@ -239,7 +239,7 @@ def _benchmark_table(summary: SummaryData) -> list[str]:
     columns = {key: column for key, column in columns_of([summary]).items() if all(key in step for step in steps)}
     statistics: dict[str, Any] = {"mean": fmean, "std dev": stdev if len(steps) > 1 else None, "min": min, "max": max}
     rows = [["Benchmark", *(title for title, _ in columns.values())]]
-    rows += [[f"  step {step['step']}", *(show(step[key]) for key, (_, show) in columns.items())] for step in steps]
+    rows += [[f"  step {step['step']:.0f}", *(show(step[key]) for key, (_, show) in columns.items())] for step in steps]
     for name, statistic in statistics.items():
         if statistic:
             rows.append(
