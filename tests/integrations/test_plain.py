@@ -167,11 +167,31 @@ def test_batches_skipped_after_a_resume_do_not_count(loop):
                 loop.step(batch)
 
 
-def test_joining_fetched_batches_gets_a_message(loop):
-    with our_warnings() as messages, loop.monitor() as monitor:
-        batches = monitor.track(data(20))
+def test_fetched_batches_that_are_joined_all_count(loop):
+    with counting(loop.monitor(), steps=10, batches=30) as monitor:
+        batches = monitor.track(data(30))
         for _ in range(10):
-            loop.step(torch.cat([next(batches), next(batches)]))
+            loop.step(torch.cat([next(batches) for _ in range(3)]))
+
+
+def test_tokens_of_joined_batches():
+    loop = Loop(llama())
+    with our_warnings() as messages, loop.monitor() as monitor:
+        batches = monitor.track([padded([8, 3]), padded([5], 8)] * 10)
+        for _ in range(10):
+            first, second = next(batches), next(batches)
+            loop.model(**{key: torch.cat([first[key], second[key]]) for key in first}).loss.backward()
+            loop.optimizer.step()
+    flops = pytest.approx(llama_flops(240, 30 * causal_pairs(8)), rel=0.01)
+    counts = {"samples": 30, "tokens": 160, "padding_tokens": 80, "loss_tokens": 130}
+    assert (monitor.summary.totals, messages) == ({"batches": 10, **counts, "flops": flops}, [])
+
+
+def test_batches_that_are_joined_along_their_rows_get_a_message(loop):
+    with our_warnings() as messages, loop.monitor() as monitor:
+        batches = monitor.track([torch.randn(4, 4)] * 20)
+        for _ in range(10):
+            loop.step(torch.cat([next(batches), next(batches)], dim=1))
     assert ["track the joined batches" in message for message in messages] == [True]
 
 

@@ -5,7 +5,8 @@ Most loops fetch a batch, run it and fetch the next, so a micro-batch opens at a
 - They fetch from several loaders, or sum the losses of several batches. All join one micro-batch.
 - They fetch the next batch between forward and backward. It waits in `_ahead` until the model is called again.
 - They fetch again before the model has run, to skip a batch or to gather those of a whole step. The earlier ones wait
-  in `_passed_over`, and the number of passes then tells how many of them ran.
+  in `_passed_over`, and the number of passes then tells how many of them ran. All of them did if the model received
+  all their rows at once.
 """
 
 from collections import deque
@@ -36,6 +37,7 @@ class _MicroBatch:
     calls_with_grad: int = 0
     backwards: int = 0
     awaits_backward: bool = False
+    rows_received: int = 0  # by the model's first call with gradients. Read only if batches were passed over
 
 
 class Batches:
@@ -78,10 +80,12 @@ class Batches:
         else:
             self._join([fetched])
 
-    def note_model_call(self, has_grad: bool) -> None:
+    def note_model_call(self, arguments: Any, has_grad: bool) -> None:
         if current := self.current:
             current.calls += 1
             if has_grad:
+                if self._passed_over and not current.calls_with_grad:
+                    current.rows_received = _rows_in(arguments)
                 current.calls_with_grad += 1
                 current.awaits_backward = True
                 self._join(self._take_ahead())
@@ -147,6 +151,9 @@ class Batches:
         loaders = len({id(one.loader) for one in current.fetched})
         passes = max(current.backwards, current.calls_with_grad // loaders, 1)
         wanted = max(passes * loaders - len(current.fetched), 0)
+        rows_fetched = sum(_rows_in(one.batch) for one in [*waiting, *current.fetched])
+        if 0 < current.rows_received == rows_fetched:  # the loop has joined them into one batch
+            wanted = len(waiting)
         self._join(waiting[max(len(waiting) - wanted, 0) :])
         if wanted > len(waiting) and forgotten:
             cause = "the loop fetches more ahead than can be kept. Track the list that it then runs through instead"
@@ -156,3 +163,8 @@ class Batches:
             if self._skips == _SKIPS_WORTH_A_MESSAGE:
                 cause = "the loop fetches more often than it runs the model. If it joins them, track the joined batches"
                 self._messages.say("Skipped batches are not counted", cause)
+
+
+def _rows_in(batch: Any) -> int:
+    """The leading size of its first array, or 0 if it has none."""
+    return next((value.shape[0] for value in take_apart(batch, ()).values if getattr(value, "ndim", 0)), 0)

@@ -13,7 +13,7 @@ class ModelCalls:
     """Reports each call of the models. It must be attached before the engine's probes, which then go around it."""
 
     def __init__(self, holder: nn.Module) -> None:
-        self.listener: Callable[[], None] | None = None
+        self.listener: Callable[[Any], None] | None = None  # gets the call's arguments
         self._modules = _callable_parts(holder)
         self._interceptors = [modules.Interceptor(module, self._on_call) for module in self._modules]
 
@@ -26,7 +26,7 @@ class ModelCalls:
 
     def _on_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.listener and autograd.backward_node() is None:  # in backward it is recomputation
-            self.listener()
+            self.listener((args, kwargs))
         return call(*args, **kwargs)
 
 

@@ -124,11 +124,11 @@ class Run(BaseRun):
 
     # Passes
 
-    def _on_model_call(self) -> None:
+    def _on_model_call(self, arguments: Any) -> None:
         if self._batches.current:
             self._sees_model_calls = True
             self.monitor.enter(Phase.FORWARD)
-            self._batches.note_model_call(torch.is_grad_enabled())
+            self._batches.note_model_call(arguments, torch.is_grad_enabled())
 
     def _around_backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
         if self.is_paused or self._is_validating:
