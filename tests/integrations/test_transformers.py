@@ -112,6 +112,14 @@ def test_an_interrupt_prints_the_summary(capsys):
     assert str(callback.summary) in capsys.readouterr().out
 
 
+def test_advice_on_padding_names_the_argument_of_this_release(time):
+    callback = measuring()
+    JobTrainer(Job(rows=rows([3] * 32), on_forward=lambda _: time.spend(1)), callback).train()
+    (advice,) = [finding.change for finding in callback.summary.findings if finding.cause == "padding"]
+    is_new = hasattr(T.TrainingArguments, "train_sampling_strategy")
+    assert ('train_sampling_strategy="group_by_length"' if is_new else "group_by_length=True") in advice
+
+
 def test_a_second_callback_does_nothing():
     first, second = measuring(), measuring()
     with our_warnings() as messages:

@@ -17,7 +17,7 @@ _WORDS = {
         "torch": "Keep one loader for the whole run",
     },
     "by_length": {
-        "transformers": "Have the Trainer group samples by length (group_by_length)",
+        "transformers": 'Set train_sampling_strategy="group_by_length" (group_by_length=True in older releases)',
         "torch": "Give the DataLoader sampler=LengthAwareSampler(lengths, batch_size)",
     },
     "balance": {
