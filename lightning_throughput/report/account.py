@@ -24,7 +24,7 @@ FEW_SYNCS = 4
 
 @dataclass(frozen=True)
 class Account:
-    """What is known of a run."""
+    """All that is known of a run's time. The summary and the findings are worked out from it."""
 
     run: Interval
     seconds: dict[str, float]  # by key of the breakdown
@@ -85,23 +85,23 @@ class Account:
             return False  # the device was busy, so it kept up only because the host waited for it
         return self.kept_up >= _HOST_BOUND
 
-    def losses(self) -> dict[str, float]:
-        """Seconds, which add up to the wall time."""
-        losses = {cause: self.seconds[cause] for cause in _AROUND_PASSES}
+    def rows(self) -> dict[str, float]:
+        """Seconds by key of `summary.account`, which add up to the wall time."""
+        rows = {cause: self.seconds[cause] for cause in _AROUND_PASSES}
         if self.shares:
-            losses["host"] = self.host
-        losses |= {cause: self.seconds[cause] for cause in ("recompute", "padding")}
+            rows["host"] = self.host
+        rows |= {cause: self.seconds[cause] for cause in ("recompute", "padding")}
         left = self.seconds["compute"] - self.host
         useful = min(self.useful or 0.0, left)
         if self.shares:
-            losses["memory_bound"] = min(self.memory_bound, left - useful)
+            rows["memory_bound"] = min(self.memory_bound, left - useful)
             rest = "matmuls" if self.useful is None else "slow_matmuls"
-            losses[rest] = left - useful - losses["memory_bound"]
+            rows[rest] = left - useful - rows["memory_bound"]
         else:
-            losses["compute" if self.useful is None else "below_peak"] = left - useful
+            rows["compute" if self.useful is None else "below_peak"] = left - useful
         if self.useful is not None:
-            losses["useful"] = useful
-        return losses
+            rows["useful"] = useful
+        return rows
 
     def without(self, slowdown: Slowdown) -> "Account":
         """The run as it would have been at the pace of its first steps."""

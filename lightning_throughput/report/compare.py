@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_throughput.report.data import SummaryData
 from lightning_throughput.report.text import account_of, causes_of, columns_of, devices_of, peak_of, table
-from lightning_throughput.report.wording import LOSSES, duration, layer_name, number
+from lightning_throughput.report.wording import ACCOUNT_ROWS, duration, layer_name, number
 
 _LAYERS_SHOWN = 5
 _LEAST_CHANGE = 0.02  # of the first run's step, for a layer to be shown
@@ -62,7 +62,9 @@ def _shares(summaries: Sequence[SummaryData]) -> Rows:
     for key in causes_of(summaries):
         shares = [account_of(summary).get(key) for summary in summaries]
         if any(share and share >= 0.0005 for share in shares):
-            rows.append([f"  {LOSSES.get(key, key)}", *("-" if share is None else f"{share:.1%}" for share in shares)])
+            rows.append(
+                [f"  {ACCOUNT_ROWS.get(key, key)}", *("-" if share is None else f"{share:.1%}" for share in shares)]
+            )
     return [["Share of the time", *[""] * len(summaries)], *rows] if rows else []
 
 

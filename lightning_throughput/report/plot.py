@@ -7,7 +7,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.report.text import account_of, causes_of, units_with_rates
-from lightning_throughput.report.wording import LOSSES, layer_name, number, shortened, spoken
+from lightning_throughput.report.wording import ACCOUNT_ROWS, layer_name, number, shortened, spoken
 from lightning_throughput.units import rate_key
 
 # Pauses in greys, waiting in reds and purples, waste in oranges, overheads in greens, and arithmetic in blues.
@@ -56,7 +56,7 @@ def _draw_account(axes: Any, runs: dict[str, RunSummary]) -> None:
     for key in causes_of(runs.values()):
         shares = [account_of(summary).get(key, 0) for summary in runs.values()]
         if max(shares) >= 0.005:
-            label = LOSSES.get(key, key)
+            label = ACCOUNT_ROWS.get(key, key)
             bars = axes.barh(list(runs), shares, left=starts, color=_COLOURS.get(key), label=label, edgecolor="white")
             labels = [f"{share:.0%}" if share >= 0.035 else "" for share in shares]
             axes.bar_label(bars, labels, label_type="center", color="black" if key in _PALE else "white", size=13)

@@ -49,9 +49,9 @@ def summarize(
     found = findings.find(account)
     slowest = slowest_rank(run)
     as_timed = _as_timed(account, found)
-    losses = as_timed.losses()
+    rows = as_timed.rows()
     if as_timed is not account:
-        losses = {"slowdown": wall - sum(losses.values()), **losses}
+        rows = {"slowdown": wall - sum(rows.values()), **rows}
     return RunSummary(
         setup=setup,
         steps=run.measured_steps if math.isnan(run.all_steps.steps) else round(run.all_steps.steps),
@@ -69,7 +69,7 @@ def summarize(
         curve=list(history.curve),
         benchmark=list(history.benchmark),
         headline=headline,
-        account=_of_the_whole(losses),
+        account=_of_the_whole(rows),
         parts=breakdown.shares_by_name(account.parts, seconds, words("loop", evidence.framework)) if wall else {},
         compute=costs.compute_shares(as_timed),
         kinds=costs.by_kind(as_timed),

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from lightning_throughput.report.data import Setup, SummaryData
-from lightning_throughput.report.wording import LOSSES, duration, layer_name, number, percent, shortened, spoken
+from lightning_throughput.report.wording import ACCOUNT_ROWS, duration, layer_name, number, percent, shortened, spoken
 from lightning_throughput.units import RESERVED_NAMES, rate_key
 
 _WIDTH = 80
@@ -72,7 +72,7 @@ def render(summary: SummaryData) -> str:
 def account_of(summary: SummaryData) -> dict[str, float]:
     """In the account's order. A file from the first release has only the breakdown."""
     shares = summary.account or summary.breakdown
-    return {key: shares[key] for key in dict.fromkeys([*LOSSES, *shares]) if key in shares}
+    return {key: shares[key] for key in dict.fromkeys([*ACCOUNT_ROWS, *shares]) if key in shares}
 
 
 def _account(summary: SummaryData) -> list[str]:
@@ -89,7 +89,7 @@ def _account(summary: SummaryData) -> list[str]:
         rest = sum(shares.values()) - sum(shown.values())
         if key == last and rest >= 0.0005:
             lines.append(_row("all smaller parts", rest))
-        lines.append(_row(LOSSES.get(key, key), share))
+        lines.append(_row(ACCOUNT_ROWS.get(key, key), share))
         lines += _named_parts(summary.parts.get(key, {}))
     useful_mfu = summary.rates.get("throughput/device/useful_mfu")
     if useful_mfu is not None and last == "useful" and f"{useful_mfu:.1%}" != f"{shares[last]:.1%}":
@@ -255,4 +255,4 @@ def render_with_notes(summary: SummaryData) -> str:
 def causes_of(summaries: Iterable[SummaryData]) -> list[str]:
     """The keys of their accounts, which differ with what was known of each run."""
     keys = dict.fromkeys(key for summary in summaries for key in account_of(summary))
-    return [key for key in dict.fromkeys([*LOSSES, *keys]) if key in keys]
+    return [key for key in dict.fromkeys([*ACCOUNT_ROWS, *keys]) if key in keys]

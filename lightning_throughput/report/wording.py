@@ -2,8 +2,8 @@
 
 from lightning_throughput.profiling.records import LOSS, STEP
 
-# The rows of the account, in its order.
-LOSSES = {
+# The label of each key of `summary.account`, in the order in which they are shown.
+ACCOUNT_ROWS = {
     "warmup": "warm-up",
     "observation": "steps that we observed",
     "compile": "compiling again",
