@@ -14,6 +14,7 @@ from lightning_throughput._torch.distributed import allows_uneven_inputs
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import Phase
+from lightning_throughput.integrations.lightning.destinations import destinations_of_all
 from lightning_throughput.integrations.models import unwrapped
 from lightning_throughput.integrations.plain.batches import Batches, Fetched
 from lightning_throughput.integrations.plain.model_calls import ModelCalls
@@ -33,7 +34,7 @@ class Loop(NamedTuple):
     models: dict[str, nn.Module]
     optimizers: Sequence[Any]
     log: Callable[[dict[str, float], int], Any] | None
-    folders: Sequence[str]  # for the summary's file
+    log_dir: str | None  # for the summary's file
     total_steps: int | None
 
 
@@ -88,6 +89,8 @@ class Run(BaseRun):
         """`function` is `iter` or `next`."""
         if self.is_paused:
             return function(argument)
+        if function is iter:
+            self.monitor.begin_epoch()
         before = self.monitor.enter(Phase.DATA_WAIT)
         try:
             result = function(argument)
@@ -121,11 +124,11 @@ class Run(BaseRun):
 
     # Passes
 
-    def _on_model_call(self) -> None:
+    def _on_model_call(self, arguments: Any) -> None:
         if self._batches.current:
             self._sees_model_calls = True
             self.monitor.enter(Phase.FORWARD)
-            self._batches.note_model_call(torch.is_grad_enabled())
+            self._batches.note_model_call(arguments, torch.is_grad_enabled())
 
     def _around_backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
         if self.is_paused or self._is_validating:
@@ -263,4 +266,7 @@ class Run(BaseRun):
             self.messages.attempt("The function given as log=", self._loop.log, for_loggers(row), step + 1)
 
     def _destinations(self) -> list[Destination]:
-        return [Folder(folder, folder) for folder in self._loop.folders]
+        if (folder := self._loop.log_dir) is not None:
+            return [Folder(folder, folder)]
+        fabric = getattr(self._loop.log, "__self__", None)  # if `log` is `fabric.log_dict`
+        return destinations_of_all(getattr(fabric, "loggers", ()), self.messages)
