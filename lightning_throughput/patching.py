@@ -11,7 +11,7 @@ _MISSING = object()
 
 
 class Wrapper(partial):
-    """Calls `around(original, *args, **kwargs)`. Pickled or deep-copied, it turns back into what it replaced."""
+    """Stands in for a function. Pickled or deep-copied, it turns back into what it replaced."""
 
     replaced: Any
     method: tuple[Any, str] | None = None  # the instance and name, if what it replaced came from the class
@@ -40,8 +40,12 @@ class Patches:
 
     def wrap(self, instance: Any, name: str, around: Callable[..., Any]) -> None:
         """Send calls of `instance.name` to `around(original, *args, **kwargs)`."""
-        original = getattr(instance, name)
-        wrapper = make_wrapper(around, original, replaced=original)
+        self.divert(instance, name, partial(around, getattr(instance, name)))
+
+    def divert(self, instance: Any, name: str, function: Callable[..., Any]) -> None:
+        """Send calls of `instance.name` to `function(*args, **kwargs)`."""
+        wrapper = Wrapper(function)
+        wrapper.replaced = getattr(instance, name)
         if name not in vars(instance):
             wrapper.method = instance, name
         self.replace(instance, name, wrapper)

@@ -14,7 +14,7 @@ STAGES = {
     "compile callback": "_torch.compiler.on_compile",
     "loggers": "integrations.lightning.outputs.Outputs.join_lightnings_rows",
     "parts": "integrations.lightning.loop.Loop.parts",
-    "fields": "engine.micro_batches.take_apart",
+    "fields": "engine.tracker.take_apart",
     "layout": "counting.layout.sample_rules",
     "schedule": "flops.predict.schedule.Schedule.is_due",
     "probe": "probes.probes.shapes_among",

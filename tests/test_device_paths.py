@@ -76,7 +76,8 @@ def test_data_wait_is_the_time_the_device_stood_idle(gpu, loading, idle):
 
 def test_the_host_waits_only_at_log_steps_and_events_are_reused(gpu):
     fit(Module(step=lambda net, batch: gpu.launch(1)), [tokens(1, 1)] * 2000, {"log_every_n_steps": 1000})
-    assert gpu.waits == [13, 1000, 2000]  # and before the step whose operators are timed
+    # Before the step whose operators are timed. At a log step, for the last step to begin and then for it to end.
+    assert gpu.waits == [13, 999, 1000, 1999, 2000]
     assert gpu.events < 6 * 2 * 256
 
 

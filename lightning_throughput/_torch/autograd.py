@@ -9,9 +9,8 @@ import torch
 _C: Any = torch._C
 
 
-def backward_node() -> Any:
-    """The node whose backward is running, or None outside a backward pass."""
-    return _C._current_autograd_node()
+# Returns the node whose backward is running, or None outside a backward pass.
+backward_node: Callable[[], Any] = _C._current_autograd_node
 
 
 def node_counter() -> Callable[[], int]:

@@ -45,6 +45,9 @@ class Counter:
         """As captions are for an image model."""
         return self._reader.has_seen_media and not self._has_seen_loss_tokens
 
+    def names_documents(self, parts: Sequence[Batch]) -> bool:
+        return any(self._reader.layouts.of(part.signature).names_documents for part in parts)
+
     def has_documents(self, parts: Sequence[Batch], may_wait: bool) -> bool:
         """Whether a row holds several documents, by the batch's names. Only on the CPU is that free to ask."""
         for part in parts:

@@ -5,8 +5,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lightning_throughput.engine.micro_batches import MicroBatch
+from lightning_throughput.engine.micro_batch import MicroBatch
 from lightning_throughput.engine.records import (
+    DATA_WAIT,
+    FIRST_BATCH,
+    OTHER,
     PASSES,
     PAUSES,
     Activity,
@@ -27,8 +30,8 @@ from lightning_throughput.units import Counts, Unit, add_counts
 WARMUP_STEPS = 2  # the first allocates memory and picks kernels, and in the second DDP rebuilds its buckets
 
 # How much may wait to be read when no log step comes. A device is never this far behind the host.
-_MAX_WAITING_BATCHES = 256
-_MAX_WAITING_ELEMENTS = 2**21  # of copied ids, masks and labels: 16 MiB
+_MAX_BACKLOG = 2**21  # elements of copied ids, masks and labels: 16 MiB
+_BACKLOG_OF_A_BATCH = _MAX_BACKLOG // 256  # so that small batches are read too, 256 at a time
 
 # A device that ends a pass within this share of its length after the host has launched it was waiting for the host.
 _KEEPING_UP = 0.05
@@ -65,24 +68,22 @@ class Recorder:
         self._queue = RecordQueue(world_size, units)
         self.steps = 0  # that have ended since the run began
         self._steps_taken = 0
-        self._marks = [self._mark()]
-        self._activities: list[Activity] = [Phase.OTHER]
-        self._host_times = [host_seconds()]
         self._lag = 0.0  # seconds by which the device was behind the host, at the last mark that has been read
-        self._micro_batches_in_last_step = 1
+        self._unread: list[_Step] = []
+        self._older = 0  # how many of those had ended when the backlog was last read
+        self._backlog = 0
+        # Of the current step:
+        self.activity: Activity = OTHER
+        self._marks = [self._mark()]
+        self._activities: list[Activity] = [self.activity]
+        self._host_times = [host_seconds()]
         self._micro_batches: list[MicroBatch] = []
-        self._recent: list[_Step] = []
-        self._older: list[_Step] = []
-        self._older_done_mark: Any = None
-        self._waiting_batches = self._waiting_elements = 0
+        self._micro_batches_in_last_step = 1
+        self._epoch_began = 0, 0  # the step, and the index of its mark
 
     @property
     def has_untaken_steps(self) -> bool:
         return self.steps > self._steps_taken
-
-    @property
-    def activity(self) -> Activity:
-        return self._activities[-1]
 
     @property
     def micro_batches_in_step(self) -> int:
@@ -96,36 +97,51 @@ class Recorder:
 
     def enter(self, activity: Activity, mark_anyway: bool = False) -> Activity:
         """From now on, time goes to this activity. Returns the one before."""
-        previous = self._activities[-1]
+        previous = self.activity
         if activity is not previous or mark_anyway:
+            self.activity = activity
+            self._activities.append(activity)
             try:
                 self._marks.append(self._mark())
             except Exception as error:
                 self._marks.append(None)  # which makes the step unknown when it is read
                 self._messages.failed("Reading the device", error)
-            self._activities.append(activity)
             if self.runs_behind:
                 self._host_times.append(self.host_seconds())
-            if self.on_enter:
-                self.on_enter(activity)
+        if self.on_enter:
+            self.on_enter(activity)
         return previous
+
+    def begin_wait_for_first_batch(self) -> None:
+        self._epoch_began = self.steps, len(self._activities)
+        self.enter(self.activity, mark_anyway=self.activity is DATA_WAIT)
+
+    def end_wait_for_first_batch(self) -> None:
+        """Waiting for data since the epoch began gets a name of its own."""
+        step, first_mark = self._epoch_began
+        for index in range(first_mark if step == self.steps else 0, len(self._activities)):
+            if self._activities[index] is DATA_WAIT:
+                self._activities[index] = FIRST_BATCH
 
     def add(self, micro_batch: MicroBatch) -> None:
         self._micro_batches.append(micro_batch)
-        self._waiting_batches += 1
-        self._waiting_elements += micro_batch.elements
+        elements = micro_batch.pending.elements if micro_batch.pending else 0
+        self._backlog += max(elements, _BACKLOG_OF_A_BATCH)
 
     def end_step(self, left_out_as: Phase | None) -> None:
         """The step ends at its last mark, where the next one begins."""
-        self._recent.append(self._step_so_far(left_out_as))
-        self._micro_batches_in_last_step = len(self._micro_batches) or 1
-        self._marks, self._activities, self._micro_batches = [self._marks[-1]], [self._activities[-1]], []
+        marks, micro_batches = self._marks, self._micro_batches
+        self._unread.append(_Step(self.steps, marks, self._activities, self._host_times, micro_batches, left_out_as))
+        self._marks, self._activities, self._micro_batches = [marks[-1]], [self.activity], []
         if self.runs_behind:
             self._host_times = [self._host_times[-1]]
         self.steps += 1
-        too_many = max(self._waiting_batches, len(self._recent)) >= _MAX_WAITING_BATCHES
-        if too_many or self._waiting_elements >= _MAX_WAITING_ELEMENTS:
-            self._read_older_steps()
+        if micro_batches:
+            self._micro_batches_in_last_step = len(micro_batches)
+        else:
+            self._backlog += _BACKLOG_OF_A_BATCH
+        if self._backlog >= _MAX_BACKLOG:
+            self._read_steps(self._older)
 
     def take(self) -> list[StepRecord]:
         """The records since the last call. There are as many on every rank, whatever has failed."""
@@ -143,7 +159,7 @@ class Recorder:
         try:
             self.enter(self.activity, mark_anyway=True)
             self.clock.wait(self._marks[-1])
-            step = self._step_so_far(None)
+            step = _Step(self.steps, self._marks, self._activities, self._host_times, self._micro_batches, None)
             if step.number < WARMUP_STEPS or any(micro_batch.disturbed for micro_batch in step.micro_batches):
                 step = step._replace(left_out_as=Phase.WARMUP)
             seconds = _by_activity(step, list(self.clock.spans(step.marks)))
@@ -155,30 +171,28 @@ class Recorder:
             self._messages.failed("Reading the device", error)
             return unknown_record(self._units, steps=0)
 
-    def _step_so_far(self, left_out_as: Phase | None) -> _Step:
-        return _Step(self.steps, self._marks, self._activities, self._host_times, self._micro_batches, left_out_as)
-
     def _read_all_steps(self) -> None:
-        self._read_older_steps()
-        self._read_older_steps()
+        if self.runs_behind:  # while the device runs the last step, the others are read at no cost to it
+            self._read_steps(len(self._unread) - 1)
+        self._read_steps(len(self._unread))
         self._lag = -math.inf  # the device has caught up. Starting afresh keeps the two clocks from drifting apart
 
-    def _read_older_steps(self) -> None:
-        """Reads the steps that had ended by the previous call. The recent ones become the older."""
-        older, done_mark = self._older, self._older_done_mark
-        self._older, self._recent = self._recent, []
-        self._waiting_batches = self._waiting_elements = 0
-        records = []
+    def _read_steps(self, count: int) -> None:
+        """Reads so many of the oldest unread steps."""
+        steps, later_steps = self._unread[:count], self._unread[count:]
+        self._unread, self._older, self._backlog = later_steps, len(later_steps), 0
+        if not steps:
+            return
         try:
-            if self._older:
-                self._older_done_mark = self._mark()  # it follows the copies to the host too
-            if older:
-                self.clock.wait(done_mark)
-                records = [self._read_step(step) for step in older]
-                self.clock.release([done_mark, *(mark for step in older for mark in step.marks[:-1])])
+            # A step's copies to the host come after its last mark, and before the first one that the next step sets.
+            later_marks = [mark for step in later_steps[:1] for mark in step.marks[1:]]
+            self.clock.wait(later_marks[0] if later_marks else self._mark())
+            records = [self._read_step(step) for step in steps]
+            self.clock.release(mark for step in steps for mark in step.marks[:-1])
         except Exception as error:
             self._messages.failed("Reading the device", error)
-        for record in records or [unknown_record(self._units)] * len(older):
+            records = [unknown_record(self._units)] * len(steps)
+        for record in records:
             self._queue.add(record)
 
     def _read_step(self, step: _Step) -> StepRecord:

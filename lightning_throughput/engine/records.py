@@ -25,6 +25,10 @@ class Phase(str, Enum):
     __hash__ = str.__hash__  # an enum's own is written in Python, and phases are hashed many times in each step
 
 
+# Looking up an enum's member is slow, so the code that runs at every step takes them from here.
+FORWARD, BACKWARD, OPTIMIZER = Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER
+DATA_WAIT, OTHER = Phase.DATA_WAIT, Phase.OTHER
+
 # These stay out of every rate. All other phases are training time.
 LEFT_OUT = (Phase.WARMUP, Phase.COMPILE, Phase.OBSERVATION)
 PAUSES = frozenset({*LEFT_OUT, Phase.VALIDATION, Phase.CHECKPOINT})

@@ -37,16 +37,12 @@ class TimedStep:
         recorder = self._recorder
         if recorder.steps < TIMED_STEP or not recorder.is_at_last_micro_batch or self.has_begun:
             return
-        if predictor.observer or not predictor.schedule.can_afford_one():
+        if not predictor.schedule.can_afford_one():
             return
         predictor.schedule.observed += 1  # it comes out of the same allowance
         self._attempts_left -= 1
         self.has_begun = True
         self._messages.attempt(_WHAT, self._start)
-
-    def set_optimizing(self, optimizing: bool) -> None:
-        if self._timer:
-            self._timer.set_optimizing(optimizing)
 
     def stop(self) -> None:
         timer, self._timer, self._recorder.on_enter = self._timer, None, None
@@ -58,11 +54,11 @@ class TimedStep:
                 self._messages.failed(_WHAT, error)
 
     def end(self, is_usable: bool) -> None:
-        """After `stop`, for a micro-batch for which `has_begun` is true."""
+        """After `stop`, once the recorder has a micro-batch for which `has_begun` is true."""
         self.has_begun = False
         self.is_wanted = self._stopped is not None and not is_usable and self._attempts_left > 0
         if is_usable:
-            self._unread, self._micro_batches = self._stopped, self._recorder.micro_batches_in_step + 1
+            self._unread, self._micro_batches = self._stopped, self._recorder.micro_batches_in_step
         self._stopped = None
 
     def read(self) -> None:
@@ -92,4 +88,6 @@ class TimedStep:
 
     def _on_enter(self, activity: Activity) -> None:
         if self._timer:
+            if isinstance(activity, Phase):
+                self._timer.set_optimizing(activity is Phase.OPTIMIZER)
             self._timer.set_timing(activity in PASSES)

@@ -12,7 +12,8 @@ import torch
 from lightning_throughput.counting.custom import BatchCounts, Count
 from lightning_throughput.engine.agreement import Agreement, agree
 from lightning_throughput.engine.history import totals_from_state, unknown_totals
-from lightning_throughput.engine.monitor import Job, Monitor
+from lightning_throughput.engine.job import Job
+from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.ranks import Ranks
 from lightning_throughput.hardware.machine import Machine
 from lightning_throughput.integrations.run import BaseRun

@@ -19,7 +19,7 @@ class BaseRun(ABC):
     is_training = True
 
     def __init__(self, monitor: Monitor, messages: Messages) -> None:
-        self.monitor, self.messages = monitor, messages
+        self.monitor, self.tracker, self.messages = monitor, monitor.tracker, messages
         self._patches = Patches()
         self._writer: SummaryWriter | None = None
 
@@ -55,11 +55,11 @@ class BaseRun(ABC):
 
     def _during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the function, and gives its time to this phase."""
-        before = self.monitor.enter(phase)
+        before = self.tracker.enter(phase)
         try:
             return function(*args, **kwargs)
         finally:
-            self.monitor.enter(before)
+            self.tracker.enter(before)
 
     def _write_summary_if_due(self) -> None:
         writer = self._summary_writer()

@@ -19,6 +19,9 @@ class Call(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]  # of the tensors among its arguments
 
 
+PlainCall = tuple[int, bool, tuple[tuple[int, ...], ...]]  # the fields of a `Call`, which takes longer to make
+
+
 class CallListener(Protocol):
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Returns whether `left` is to follow."""
@@ -36,7 +39,7 @@ class Probes:
         self, layers: list[Layer], around_new_work: Callable[[Layer], AbstractContextManager[Any] | None]
     ) -> None:
         self.layers = layers
-        self.calls: list[Call] = []
+        self.calls: list[PlainCall] = []
         self.known_without_grad: set[int] = set()
         self._around_new_work = around_new_work
         self._interceptors = {
@@ -89,7 +92,7 @@ class Probes:
         listener = self.listener
         try:
             values = (*args, *kwargs.values()) if kwargs else args
-            self.calls.append(Call(layer.index, has_grad, shapes_among(values)))
+            self.calls.append((layer.index, has_grad, shapes_among(values)))
             if listener is not None and not listener.entered(layer, args, kwargs):
                 listener = None
         except Exception as error:

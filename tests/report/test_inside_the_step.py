@@ -229,7 +229,7 @@ def test_a_host_bound_step_is_told_without_a_timed_one(gpu):
 
 def test_the_host_waits_for_the_device_once_for_the_timed_step(gpu):
     train(gpu, sandwich(), steps=40)
-    assert gpu.waits == [13 * 5, 40 * 5]
+    assert gpu.waits == [13 * 5, 39 * 5, 40 * 5]  # the last two are the log step's
 
 
 @pytest.mark.parametrize(
@@ -298,7 +298,7 @@ def test_an_exception_in_the_timed_step_leaves_nothing_behind():
         "profiling.operators.bytes_touched",
         "profiling.timer.add_timings",
         "engine.loaders.describe",
-        "integrations.lightning.run.section_for",
+        "integrations.lightning.actions._section_for",
         "report.findings.small_batch._loop_seconds",
     ],
 )

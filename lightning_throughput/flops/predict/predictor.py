@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from lightning_throughput._torch import autograd, dispatch
-from lightning_throughput.counting.fields import Batch
+from lightning_throughput.counting.fields import Batch, Signature
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.witness import ObservedAttention
 from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserver
@@ -27,12 +27,13 @@ from lightning_throughput.hardware.precision import speedup_in_16_bits
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.probes.layers import Layer, find_layers
-from lightning_throughput.probes.probes import Call, Probes
+from lightning_throughput.probes.probes import Call, PlainCall, Probes
 from lightning_throughput.probes.selection import Selection
 
 _REMEDY = "pass flops= or flops_per_token="
 _FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
+_MAX_SETTLED_SHAPES = 1024
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
 
@@ -45,20 +46,33 @@ class Observations(NamedTuple):
     float32_speedup: float = 1.0  # the most that those could gain in 16 bits
 
 
+class Documents(Protocol):
+    """What counting can tell of a batch before it runs."""
+
+    def names_documents(self, parts: Sequence[Batch]) -> bool: ...
+
+    def has_documents(self, parts: Sequence[Batch], may_wait: bool) -> bool: ...
+
+
 @dataclass(slots=True)
-class _Running:
-    """The micro-batch that is running."""
+class _Plan:
+    """How a micro-batch is followed. Once its cost is settled, the plan serves for all batches of the same shapes."""
 
     model: CostModel
-    parts: Sequence[Batch]
-    parts_at_start: int
+    parts: int
     shapes: BatchShapes
-    may_observe: bool
-    first_node: int
-    is_survey: bool = False
-    backwards: int = 0
-    new_work: Observer | None = None
-    new_calls: tuple[Call, ...] = ()
+    is_survey: bool
+    is_reusable: bool
+    # Of the last micro-batch that it served:
+    calls: list[PlainCall] | None = None
+    estimate: Estimate | None = None
+
+
+class _NewWork(NamedTuple):
+    """Calls without gradients that are observed in the middle of an ordinary step."""
+
+    observer: Observer
+    calls: list[PlainCall]
 
 
 class Predictor:
@@ -89,49 +103,46 @@ class Predictor:
         self._cost_models: dict[int, CostModel] = {}
         self._nodes_created = autograd.node_counter()
         self._watching, self._attachment = Patches(), Patches()
-        self._running: _Running | None = None
+        self._settled: dict[Signature, _Plan] = {}
         self._is_attached = self.is_blind = False
         self._expects_documents = False
         self._float32 = 0.0, 1.0
         self.bits: int | None = None  # of the operands of most FLOPs
         self._grown_batch: BatchShapes | None = None
+        # Of the current micro-batch:
+        self._plan: _Plan | None = None
+        self._new_work: _NewWork | None = None
+        self._may_observe = False
+        self._first_node = 0
+        self.backwards = 0  # the caller counts its backward passes here
 
     def close(self) -> None:
         self._watching.undo()
         self._attachment.undo()
-        self._is_attached, self._running, self.observer = False, None, None
+        self._is_attached, self._plan, self.observer = False, None, None
 
     def begin_another_run(self, messages: Messages) -> None:
         self._messages, self.total = messages, FlopTotal()
 
-    def start(self, parts: Sequence[Batch], has_documents: Callable[..., bool], may_observe: bool) -> bool:
+    def start(self, parts: Sequence[Batch], documents: Documents | None, may_observe: bool) -> bool:
         """Returns whether this micro-batch is observed."""
         if not self._is_attached:
             self._attachment.on_undo(lambda: self.probes.attach_to(()))
             self._attach_selected()
             self._is_attached = True
-        model = self._cost_model()
-        shapes = self.batch_use.shapes(parts)
-        running = self._running = _Running(model, parts, len(parts), shapes, may_observe, self._nodes_created())
-        self.observer = None
-        if may_observe and not self.is_blind:
-            # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
-            is_needed = model.needs(shapes if self._grown_batch is None else self._grown_batch)
-            is_needed = is_needed or (model.wants_documents and has_documents(parts, may_wait=False))
-            if self.schedule.is_due(is_needed):
-                self.schedule.begin_observation()
-                self.observer = ReadingObserver(self._model, self._expects_documents or has_documents(parts, True))
-        running.is_survey = self.observer is not None or self.schedule.is_survey
-        if running.is_survey:
-            self.probes.attach_to_all()
+        self.observer = self._new_work = None
+        if self._trainable.has_changed():
+            self._settled.clear()
+        plan = self._settled.get(parts[0].signature) if len(parts) == 1 else None
+        if plan is None or self.schedule.batches >= self.schedule.quiet_until:
+            plan = self._new_plan(parts, documents, may_observe)
+        self._plan, self._may_observe = plan, may_observe
+        self._first_node, self.backwards = self._nodes_created(), 0
         self.probes.start()
-        if self.observer:
-            dispatch.watch(self.observer, self._watching)
-        return self.observer is not None
-
-    def count_backward(self) -> None:
-        if self._running:
-            self._running.backwards += 1
+        if self.observer is None:
+            return False
+        dispatch.watch(self.observer, self._watching)
+        return True
 
     def stop(self) -> None:
         if self.observer:
@@ -149,34 +160,18 @@ class Predictor:
             keeps_to_documents=any(call.pattern.starts is not None for call in calls),
         )
 
-    def end(self, grids: list[Grid], compiled: bool, tapped: Collection[int]) -> Estimate:
+    def end(self, parts: Sequence[Batch], grids: Sequence[Grid], compiled: bool, tapped: Collection[int]) -> Estimate:
         """`grids` are needed only of an observed micro-batch. `tapped` are the layers that counting wants probed."""
-        running, observer, self._running, self.observer = self._running, self.observer, None, None
-        assert running
-        calls = tuple(self.probes.calls)
-        activity = None if compiled else (self._nodes_created() - running.first_node) * (1 + running.backwards)
-        if observer:
-            self.batch_use.learn(running.parts, observer.read)
-        has_grown = len(running.parts) > running.parts_at_start
-        if observer or has_grown:
-            running.shapes = self.batch_use.shapes(running.parts)
-        if running.is_survey or running.new_work:
-            self._survey(calls, running, was_observed=observer is not None, tapped=tapped)
-        step = StepShape(calls, running.shapes, activity)
-        self._grown_batch = step.batch if has_grown else None
-        estimate = Estimate(running.model, self._view, step, was_observed=bool(observer or running.new_work))
-        if observer:
-            estimate.rows = self._learn(running.model, observer, step, grids, compiled)
-            estimate.cost = estimate.rows.cost if estimate.rows else None
-        else:
-            if running.new_work:
-                self._learn(running.model, running.new_work, StepShape(running.new_calls, is_whole=False), [], compiled)
-            if not self.is_blind:
-                prediction = running.model.predict(self._view, step)
-                if prediction.is_settled:
-                    estimate.cost = prediction.cost
-                else:
-                    self.schedule.note_unusual_batch()
+        plan, self._plan = self._plan, None
+        assert plan
+        activity = None if compiled else (self._nodes_created() - self._first_node) * (1 + self.backwards)
+        estimate = plan.estimate
+        is_as_before = estimate and estimate.step.activity == activity and plan.calls == self.probes.calls
+        if estimate and is_as_before and len(parts) == 1 and self._new_work is None:
+            self.schedule.batches += 1
+            return estimate
+        estimate = self._estimate(plan, parts, activity, list(grids), tapped)
+        self.observer = self._new_work = None
         self.schedule.end_batch()
         return estimate
 
@@ -202,8 +197,60 @@ class Predictor:
         spread = max((model.spread for model in self._cost_models.values()), default=0.0)
         return Observations(steps, spread, *self._float32)
 
+    def _new_plan(self, parts: Sequence[Batch], documents: Documents | None, may_observe: bool) -> _Plan:
+        model, shapes = self._cost_model(), self.batch_use.shapes(parts)
+        # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
+        is_needed = model.needs(shapes if self._grown_batch is None else self._grown_batch)
+        may_be_packed = documents is not None and model.wants_documents and documents.names_documents(parts)
+        if may_observe and not self.is_blind:
+            is_packed = may_be_packed and documents is not None and documents.has_documents(parts, may_wait=False)
+            if self.schedule.is_due(is_needed or is_packed):
+                self.schedule.begin_observation()
+                is_packed = self._expects_documents or (documents is not None and documents.has_documents(parts, True))
+                self.observer = ReadingObserver(self._model, is_packed)
+        is_survey = self.observer is not None or self.schedule.is_survey
+        if is_survey:
+            self.probes.attach_to_all()
+        is_reusable = len(parts) == 1 and not (is_survey or is_needed or may_be_packed or self._grown_batch)
+        return _Plan(model, len(parts), shapes, is_survey, is_reusable)
+
+    def _estimate(
+        self, plan: _Plan, parts: Sequence[Batch], activity: int | None, grids: list[Grid], tapped: Collection[int]
+    ) -> Estimate:
+        observer, new_work, compiled = self.observer, self._new_work, activity is None
+        calls = tuple(map(Call._make, self.probes.calls))
+        if observer:
+            self.batch_use.learn(parts, observer.read)
+        has_grown = len(parts) > plan.parts
+        if observer or new_work or has_grown:
+            self._settled.clear()
+        if plan.is_survey or new_work:
+            self._survey(calls, plan.is_survey, tapped)
+        step = StepShape(calls, self.batch_use.shapes(parts) if observer or has_grown else plan.shapes, activity)
+        self._grown_batch = step.batch if has_grown else None
+        estimate = Estimate(plan.model, self._view, step, was_observed=bool(observer or new_work))
+        if observer:
+            estimate.rows = self._learn(plan.model, observer, step, grids, compiled)
+            estimate.cost = estimate.rows.cost if estimate.rows else None
+            return estimate
+        if new_work:
+            new_calls = tuple(map(Call._make, new_work.calls))
+            self._learn(plan.model, new_work.observer, StepShape(new_calls, is_whole=False), [], compiled)
+        if not self.is_blind:
+            prediction = plan.model.predict(self._view, step)
+            if not prediction.is_settled:
+                self.schedule.note_unusual_batch()
+                return estimate
+            estimate.cost = prediction.cost
+        if plan.is_reusable and not (new_work or has_grown or compiled):
+            plan.calls, plan.estimate = self.probes.calls, estimate
+            self._settled[parts[0].signature] = plan
+            if len(self._settled) > _MAX_SETTLED_SHAPES:
+                del self._settled[next(iter(self._settled))]
+        return estimate
+
     def _cost_model(self) -> CostModel:
-        fingerprint = self._trainable.fingerprint()
+        fingerprint = self._trainable.fingerprint
         model = self._cost_models.get(fingerprint)
         if model is None:
             if len(self._cost_models) >= _MAX_COST_MODELS:
@@ -214,13 +261,14 @@ class Predictor:
     def _attach_selected(self) -> None:
         self.probes.attach_to([*self._view.probes, *self._tapped])
 
-    def _survey(self, calls: tuple[Call, ...], running: _Running, was_observed: bool, tapped: Collection[int]) -> None:
-        if running.is_survey:
-            self._selection.add_survey(calls, was_observed)
-        if was_observed or running.new_work:
+    def _survey(self, calls: tuple[Call, ...], probed_all: bool, tapped: Collection[int]) -> None:
+        if probed_all:
+            self._selection.add_survey(calls, was_observed=self.observer is not None)
+        if self.observer or self._new_work:
             self.probes.known_without_grad.update(call.layer for call in calls if not call.has_grad)
         if self._selection.names is not self._view.probes or self.batch_use.unread is not self._view.unread:
             self._view = View(self._selection.names, self.batch_use.unread)
+            self._settled.clear()
             for model in self._cost_models.values():
                 model.set_view(self._view)
         self._tapped = tapped
@@ -254,27 +302,27 @@ class Predictor:
 
     def _around_new_work(self, layer: Layer) -> AbstractContextManager[Any] | None:
         """Sampling, or a teacher, may run in one step of many. So its first calls are observed as they come."""
-        running = self._running
-        if running is None or self.observer or self.is_blind or not running.may_observe or running.model.rows is None:
+        plan = self._plan
+        if plan is None or self.observer or self.is_blind or not self._may_observe or plan.model.rows is None:
             return None
-        if running.new_work is None:
+        if self._new_work is None:
             is_whole_call = layer.is_outermost or (not layer.weights and layer.index in self._view.probes)
             if not is_whole_call or not self.schedule.can_afford_one():
                 return None
             self.schedule.begin_observation()
-            running.new_work = Observer(self._model)
+            self._new_work = _NewWork(Observer(self._model), [])
             self.probes.attach_to_all()
-        return self._observing_new_work(running, running.new_work)
+        return self._observing_new_work(self._new_work)
 
     @contextmanager
-    def _observing_new_work(self, running: _Running, observer: Observer) -> Iterator[None]:
+    def _observing_new_work(self, new_work: _NewWork) -> Iterator[None]:
         first_call = len(self.probes.calls)
         try:
-            self._messages.attempt("Observing FLOPs", dispatch.watch, observer, self._watching)
+            self._messages.attempt("Observing FLOPs", dispatch.watch, new_work.observer, self._watching)
             yield
         finally:
             self._watching.undo()
-            running.new_calls += tuple(self.probes.calls[first_call:])
+            new_work.calls.extend(self.probes.calls[first_call:])
 
 
 def _in_float32(works: list[Work]) -> tuple[float, float]:

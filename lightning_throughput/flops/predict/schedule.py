@@ -25,6 +25,7 @@ _PACE_BLOCK, _PACE_CHANGE = 16, 1.25
 class Schedule:
     def __init__(self, host_seconds: Callable[[], float]) -> None:
         self.batches = 0
+        self.quiet_until = 0  # before this batch, one whose cost is settled is neither observed nor surveyed
         self.observed = 0
         self.last_observed = -_LONGEST_GAP
         self._now = host_seconds
@@ -34,7 +35,7 @@ class Schedule:
         self._is_searching = self._is_checking_pace = False
         self._next_pace_look = 0
         self._began = self._observation_began = host_seconds()
-        self._timed_batches = 0
+        self._first_timed_batch = 0
         self._observation_seconds: list[float] = []
         self._paces: list[float] = []
         self._usual_pace: float | None = None
@@ -74,7 +75,7 @@ class Schedule:
 
     def end_observation(self, showed_something_new: bool, compiled: bool) -> None:
         if self.observed < _FIRST_LOOKS or compiled:  # such a batch is slow in any case, so we time from here
-            self._began, self._timed_batches = self._now() - sum(self._observation_seconds), 0
+            self._began, self._first_timed_batch = self._now() - sum(self._observation_seconds), self.batches
         else:
             self._observation_seconds.append(self._now() - self._observation_began)
         self.observed += 1
@@ -90,7 +91,7 @@ class Schedule:
 
     def want_soon(self) -> None:
         """Between batches."""
-        self._wanted_at = self.batches
+        self._wanted_at = self.quiet_until = self.batches
 
     def note_unusual_batch(self) -> None:
         """Look at the next batch or, if there have been others like this one, at the next of their cycle."""
@@ -98,8 +99,15 @@ class Schedule:
         self._wanted_at, self._last_unusual = self.batches + gap, self.batches
 
     def end_batch(self) -> None:
+        """Quiet batches need only add to `batches`."""
         self.batches += 1
-        self._timed_batches += 1
+        self._is_searching = self._is_checking_pace = False
+        due = [self._next_check, self.batches + _SURVEY_GAP - 1 - self.batches % _SURVEY_GAP]
+        if self._wanted_at >= self.batches:
+            due.append(self._wanted_at)
+        if self._pace_has_changed:
+            due.append(self._next_pace_look)
+        self.quiet_until = min(due) if self.observed >= _FIRST_LOOKS else 0
 
     def note_pace(self, seconds_per_flop: float) -> None:
         self._paces.append(seconds_per_flop)
@@ -113,13 +121,13 @@ class Schedule:
         else:
             self._blocks_off_pace += 1
             if self._blocks_off_pace == 2:  # it lasts
-                self._pace_has_changed = True
+                self._pace_has_changed, self.quiet_until = True, 0
 
     def _has_time_to_spare(self) -> bool:
         if self.observed >= _MOST_AT_FIRST + self.batches // _BATCHES_TO_EARN_ANOTHER:
             return False
         observed = self._observation_seconds
-        plain_batches = self._timed_batches - len(observed)
+        plain_batches = self.batches - self._first_timed_batch - len(observed)
         if plain_batches <= 0 or not observed:
             return not observed
         batch_seconds = (self._now() - self._began - sum(observed)) / plain_batches

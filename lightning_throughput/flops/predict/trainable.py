@@ -19,12 +19,14 @@ class TrainableWeights:
         self._turn = 0
         self._read_all()
 
-    def fingerprint(self) -> int:
+    def has_changed(self) -> bool:
+        """If so, `fingerprint` is new."""
         self._turn = turn = (self._turn + 1) % len(self._groups)
-        if list(map(_REQUIRES_GRAD, self._groups[turn])) != self._flags[turn]:
-            self._read_all()
-        return self._fingerprint
+        if list(map(_REQUIRES_GRAD, self._groups[turn])) == self._flags[turn]:
+            return False
+        self._read_all()
+        return True
 
     def _read_all(self) -> None:
         self._flags = [[weight.requires_grad for weight in group] for group in self._groups]
-        self._fingerprint = hash(tuple(map(tuple, self._flags)))
+        self.fingerprint = hash(tuple(map(tuple, self._flags)))

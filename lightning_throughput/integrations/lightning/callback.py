@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_throughput.engine.history import totals_to_state
-from lightning_throughput.engine.monitor import Knowledge
+from lightning_throughput.engine.job import Knowledge
 from lightning_throughput.integrations.integration import Integration, harmless
 from lightning_throughput.integrations.lightning.base import Callback, EitherCallback
 from lightning_throughput.integrations.lightning.handover import Handover

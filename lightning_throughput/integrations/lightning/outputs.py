@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from lightning_throughput.engine.metrics import Metrics
-from lightning_throughput.integrations.lightning.destinations import destinations_of
+from lightning_throughput.integrations.lightning.destinations import destinations_of_all
 from lightning_throughput.integrations.lightning.loop import Loop
 from lightning_throughput.integrations.lightning.tensorboard import write_one_event
 from lightning_throughput.integrations.run import for_loggers
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
-from lightning_throughput.report.storage import Destination, Folder
+from lightning_throughput.report.storage import Destination
 from lightning_throughput.report.wording import number, spoken
 from lightning_throughput.units import rate_key
 
@@ -67,17 +67,7 @@ class Outputs:
                 self._failed(logger, error)
 
     def destinations(self) -> list[Destination]:
-        """For the summary. Loggers may share a folder."""
-        found: dict[Any, Destination] = {}
-        for logger in self._loggers:
-            try:
-                for destination in destinations_of(logger):
-                    found.setdefault(
-                        destination.location if isinstance(destination, Folder) else destination, destination
-                    )
-            except Exception as error:
-                self._failed(logger, error)
-        return list(found.values())
+        return destinations_of_all(self._loggers, self._messages)
 
     def _log_joined(self, position: int, log_metrics: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Lightning names both arguments, and puts the epoch in each of its rows."""

@@ -1,7 +1,7 @@
 """One `fit`, `validate`, `test` or `predict` on one rank: tells the monitor what Lightning does, where no hook does."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
-from lightning_throughput.engine.records import Phase
-from lightning_throughput.integrations.lightning.hooks import section_for
+from lightning_throughput.engine.records import DATA_WAIT, FORWARD, OPTIMIZER, Activity, Phase
+from lightning_throughput.engine.tracker import StepTracker
+from lightning_throughput.integrations.lightning.actions import follow_actions, is_profiling
 from lightning_throughput.integrations.lightning.loop import Loop
 from lightning_throughput.integrations.lightning.outputs import Outputs
 from lightning_throughput.integrations.run import BaseRun
@@ -19,7 +20,6 @@ from lightning_throughput.patching import Patches
 from lightning_throughput.report.storage import Destination
 from lightning_throughput.units import Totals
 
-_NOTHING = nullcontext()
 _MOST_POSTPONED_BATCHES = 32  # for a profiler that never stops recording
 
 
@@ -30,17 +30,17 @@ class Run(BaseRun):
         super().__init__(monitor, messages)
         self.loop, self.is_training = loop, loop.is_training
         self._outputs = outputs
-        self._profiler = loop.trainer.profiler
-        self._is_profiling = type(self._profiler).__name__ != "PassThroughProfiler"
+        self._module = loop.trainer.lightning_module
+        self._is_profiling = is_profiling(loop.trainer)
         self._postponed_batches = 0
         self._fetches_in_step = False
         self._model_has_run = False
         self._batch_ended_a_step: bool | None = None  # None until the batch has ended
-        self._phase_before_backward = Phase.FORWARD
+        self._phase_before_backward: Activity = FORWARD
         self._epoch = loop.trainer.current_epoch
         self._totals_being_saved: Totals | None = None
         self._model_context = _ModelContext(self)
-        self._sections: dict[str, AbstractContextManager[Any]] = {}  # by the name of the profiler's action
+        self._fetch_patches = Patches()
 
     def attach(self) -> None:
         """Each wrapper that cannot be attached costs one message."""
@@ -55,7 +55,7 @@ class Run(BaseRun):
             wrap(lambda: strategy, step, self._evaluation_step)
             return
         self.messages.attempt("Following the loggers", self._outputs.join_lightnings_rows, self._patches)
-        wrap(lambda: trainer.profiler, "profile", self._profile)
+        self.messages.attempt("Following Lightning's profile", self._follow_actions)
         wrap(lambda: trainer.profiler, "start", self._start_action)
         wrap(lambda: strategy, "training_step", self._step_with_counts)
         wrap(lambda: strategy, "optimizer_step", self._optimizer_step)
@@ -68,37 +68,37 @@ class Run(BaseRun):
 
     def _follow_logger(self, logger: Any) -> None:
         for method in ("log_metrics", "save"):
-            section = self.monitor.section("logger", type(logger).__name__)
+            section = self.tracker.section("logger", type(logger).__name__)
             self._patches.wrap(logger, method, partial(_within, section))
 
     # From the callback's hooks
 
     def begin_batch(self, batch: Any) -> None:
         self._model_has_run, self._batch_ended_a_step = False, None
-        self.monitor.begin_batch()
+        self.tracker.begin_batch()
         if not self._fetches_in_step:
             self._add_batch(batch)
 
     def begin_backward(self, loss: torch.Tensor) -> None:
-        self._phase_before_backward = self.monitor.begin_backward(loss)
+        self._phase_before_backward = self.tracker.begin_backward(loss)
 
     def end_backward(self) -> None:
         """With automatic optimization the optimizer or the batch's end comes next, so no mark is spent here."""
-        if not self.loop.trainer.lightning_module.automatic_optimization:
-            self.monitor.enter(self._phase_before_backward)
+        if not self._module.automatic_optimization:
+            self.tracker.enter(self._phase_before_backward)
 
     def end_batch(self) -> None:
         ended_a_step = self._end_batch_once()
         self._model_has_run, self._batch_ended_a_step = False, None
         if not self.loop.is_training:
-            self.monitor.enter(Phase.DATA_WAIT)
+            self.tracker.enter(DATA_WAIT)
         elif ended_a_step:
             self.after_step(self.loop.step)
 
     def end_epoch(self) -> None:
         self._epoch = self.loop.trainer.current_epoch
         self._outputs.flush()
-        self.monitor.enter(Phase.OTHER)
+        self.tracker.enter(Phase.OTHER)
 
     def totals_to_save(self) -> Totals:
         """Outside a save that all ranks take part in, these are the totals of the last log step."""
@@ -127,14 +127,18 @@ class Run(BaseRun):
         return self._outputs.destinations()
 
     def _add_batch(self, batch: Any) -> None:
-        parts = self.messages.attempt("Counting", self.loop.parts, batch)
-        if parts is None or parts:
-            self.monitor.add_batch(batch, parts or [batch])
+        try:
+            parts = self.loop.parts(batch)
+        except Exception as error:
+            self.messages.failed("Counting", error)
+            parts = [batch]
+        if parts:
+            self.tracker.add_batch(batch, parts)
 
     def _end_batch_once(self) -> bool:
         if self._batch_ended_a_step is None:
             self._batch_ended_a_step = not self.loop.is_accumulating()
-            self.monitor.end_batch(self._batch_ended_a_step)
+            self.tracker.end_batch(self._batch_ended_a_step)
         return self._batch_ended_a_step
 
     def _remaining_seconds(self, step_seconds: float) -> float:
@@ -142,66 +146,59 @@ class Run(BaseRun):
 
     # Lightning brackets what it does with `trainer.profiler`, by name
 
-    def _profile(self, profile: Callable[[str], Any], action_name: str) -> AbstractContextManager[Any]:
-        section = self._sections.get(action_name)
-        if section is not None:
-            # The default profiler does nothing, but slowly. Skipping it pays for much of our own time.
-            return _both(profile(action_name), section) if self._is_profiling else section
-        if action_name == "run_training_batch":
-            self._model_context.inner = profile(action_name) if self._is_profiling else _NOTHING
-            return self._model_context
-        if action_name == "run_training_epoch":
-            self.monitor.begin_epoch()
-            self.monitor.enter(Phase.DATA_WAIT)  # it starts the loader's workers
-            return profile(action_name)
-        section = self.messages.attempt("Naming the hooks", section_for, action_name, self.loop.trainer, self.monitor)
-        self._sections[action_name] = section or _NOTHING
-        return self._profile(profile, action_name)
+    def _follow_actions(self) -> None:
+        own: dict[str, Any] = {
+            "run_training_batch": self._model_context,
+            "run_training_epoch": _EpochContext(self.tracker),
+        }
+        follow_actions(self.loop.trainer, own, self.tracker, self.messages, self._patches)
 
     def _set_up_data(self, set_up: Callable[[], None]) -> None:
         """Before each epoch. It builds the loader anew, if the Trainer is set to reload it."""
-        self.monitor.begin_epoch()
-        self._during(Phase.DATA_WAIT, set_up)
+        self.tracker.begin_epoch()
+        self._during(DATA_WAIT, set_up)
 
     def _start_action(self, start: Callable[[str], None], action_name: str) -> None:
         if action_name.endswith("train_dataloader_next") and not self._fetches_in_step:
             if self._outputs.waiting:
                 self._outputs.flush()
-            self.monitor.enter(Phase.DATA_WAIT)
+            self.tracker.enter(DATA_WAIT)
         start(action_name)
 
     # The step
 
-    def start_model(self, patches: Patches) -> None:
+    def start_model(self) -> None:
         if self._fetches_in_step:  # the model starts once it has its first batch
             self._outputs.flush()
-            self.messages.attempt("Counting", self._follow_fetches, patches)
+            self.messages.attempt("Counting", self._follow_fetches)
         else:
-            self.monitor.start_model(self._may_observe())
+            self.tracker.start_model(not self._is_profiling or self._may_observe())
 
     def stop_model(self) -> None:
-        self.monitor.stop_model()
+        self.tracker.stop_model()
         self._model_has_run = True
+        if self._fetches_in_step:
+            self._fetch_patches.undo()
 
     def _may_observe(self) -> bool:
         """An observed step would spoil a profile of torch's."""
         if not self._is_profiling or self._postponed_batches >= _MOST_POSTPONED_BATCHES:
             return True
-        action = getattr(getattr(self._profiler, "profiler", None), "current_action", None)
+        action = getattr(getattr(self.loop.trainer.profiler, "profiler", None), "current_action", None)
         if action is None or action.name == "NONE":
             return True
         self._postponed_batches += 1
         return False
 
-    def _follow_fetches(self, patches: Patches) -> None:
+    def _follow_fetches(self) -> None:
         fetcher = self.loop.fetcher_of_the_step
-        patches.replace(fetcher, "iterator", _Fetches(fetcher.iterator, self._fetch))
+        self._fetch_patches.replace(fetcher, "iterator", _Fetches(fetcher.iterator, self._fetch))
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
-        fetched = self._during(Phase.DATA_WAIT, next, batches)
+        fetched = self._during(DATA_WAIT, next, batches)
         if fetched[0] is not None:
             self._add_batch(fetched[0])
-            self.monitor.start_model(self._may_observe())
+            self.tracker.start_model(self._may_observe())
         return fetched
 
     def _evaluation_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -211,23 +208,23 @@ class Run(BaseRun):
     def _step_with_counts(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = step(*args, **kwargs)
         if not isinstance(output, torch.Tensor) and isinstance(output, Mapping) and "throughput" in output:
-            self.monitor.count(output["throughput"])
+            self.tracker.count(output["throughput"])
         return output
 
     def _optimizer_step(self, step: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
         """The closure is the model's, however often the optimizer calls it."""
 
         def model() -> Any:
-            self.monitor.enter(Phase.FORWARD)
+            self.tracker.enter(FORWARD)
             loss = closure()
-            self.monitor.enter(Phase.OPTIMIZER)
+            self.tracker.enter(OPTIMIZER)
             return loss
 
         try:
             return step(optimizer, model, *args, **kwargs)
         finally:
-            if not self.loop.trainer.lightning_module.automatic_optimization:
-                self.monitor.enter(Phase.FORWARD)
+            if not self._module.automatic_optimization:
+                self.tracker.enter(FORWARD)
 
     # Pauses
 
@@ -238,14 +235,14 @@ class Run(BaseRun):
     def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._model_has_run:  # a callback ahead of ours is saving
             self.messages.attempt("Measuring", self._end_batch_once)
-        before = self.monitor.enter(Phase.CHECKPOINT)
+        before = self.tracker.enter(Phase.CHECKPOINT)
         if not self.loop.trainer.interrupted:
             self._totals_being_saved = self.monitor.totals_now()
         try:
             return save(*args, **kwargs)
         finally:
             self._totals_being_saved = None
-            self.monitor.enter(before)
+            self.tracker.enter(before)
 
 
 def _within(section: AbstractContextManager[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -253,28 +250,26 @@ def _within(section: AbstractContextManager[Any], function: Callable[..., Any], 
         return function(*args, **kwargs)
 
 
-@contextmanager
-def _both(outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]) -> Iterator[None]:
-    with outer, inner:
-        yield
-
-
 class _ModelContext:
-    """Brackets a step with its backward pass and optimizer, inside the profiler's own context."""
+    """Brackets a step with its backward pass and optimizer."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._patches = Patches()
-        self.inner: AbstractContextManager[Any] = _NOTHING
 
     def __enter__(self) -> None:
-        self.inner.__enter__()
-        self._run.start_model(self._patches)
+        self._run.start_model()
 
-    def __exit__(self, *error: Any) -> bool | None:
+    def __exit__(self, *_: Any) -> None:
         self._run.stop_model()
-        self._patches.undo()
-        return self.inner.__exit__(*error)
+
+
+class _EpochContext(nullcontext[None]):
+    def __init__(self, tracker: StepTracker) -> None:
+        self._tracker = tracker
+
+    def __enter__(self) -> None:
+        self._tracker.begin_epoch()
+        self._tracker.enter(DATA_WAIT)  # Lightning now starts the loader's workers
 
 
 class _Fetches:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lightning_throughput._torch import autograd
 from lightning_throughput.counting.fields import take_apart
-from lightning_throughput.engine.monitor import Monitor
+from lightning_throughput.engine.tracker import StepTracker
 from lightning_throughput.messages import Messages
 
 # A resumed loop may skip a whole epoch, and we must not keep that in memory.
@@ -41,8 +41,8 @@ class _MicroBatch:
 
 
 class Batches:
-    def __init__(self, monitor: Monitor, messages: Messages) -> None:
-        self._monitor, self._messages = monitor, messages
+    def __init__(self, tracker: StepTracker, messages: Messages) -> None:
+        self._tracker, self._messages = tracker, messages
         self._nodes_created = autograd.node_counter()
         self.current: _MicroBatch | None = None
         self._ahead: list[Fetched] = []
@@ -102,14 +102,14 @@ class Batches:
         if self.current and (self._passed_over or self._forgotten):
             self._join_those_that_ran(self.current)
         self.current = None
-        self._monitor.end_batch(ends_step)
+        self._tracker.end_batch(ends_step)
 
     def put_back(self) -> None:
         """Closes the micro-batch without counting it. `resume` opens it again."""
         if self.current:
             self._ahead = self.current.fetched + self._ahead
             self.current = None
-            self._monitor.begin_batch()  # which drops the open one
+            self._tracker.begin_batch()  # which drops the open one
 
     def resume(self, was_fetched_ahead: bool) -> None:
         if self._ahead and self.current is None:
@@ -120,16 +120,16 @@ class Batches:
         return self._nodes_created() != current.first_node
 
     def _open(self, fetched: list[Fetched], was_fetched_ahead: bool) -> None:
-        self._monitor.begin_batch()
+        self._tracker.begin_batch()
         self.current = _MicroBatch([], self._nodes_created(), was_fetched_ahead)
         self._join(fetched)
-        self._monitor.start_model()
+        self._tracker.start_model()
 
     def _join(self, fetched: list[Fetched]) -> None:
         assert self.current
         for one in fetched:
             self.current.fetched.append(one)
-            self._monitor.add_batch(one.batch, [one.batch])
+            self._tracker.add_batch(one.batch, [one.batch])
 
     def _take_ahead(self) -> list[Fetched]:
         ahead, self._ahead = self._ahead, []

@@ -111,7 +111,7 @@ class Monitor(Integration[Run]):
     def count(self, **counts: Count) -> None:
         """Gives counts of the current batch: your own units, or built-in ones in place of ours."""
         if self._run:
-            self._run.monitor.count(counts)
+            self._run.tracker.count(counts)
 
     def pause(self, name: str = "validation") -> AbstractContextManager[None]:
         """Keeps a block out of the rates and counts, and books its time as "validation" or "checkpoint"."""

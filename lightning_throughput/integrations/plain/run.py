@@ -47,7 +47,7 @@ class Run(BaseRun):
     def __init__(self, loop: Loop, first_step: int, monitor: Monitor, messages: Messages) -> None:
         super().__init__(monitor, messages)
         self._loop, self._first_step = loop, first_step
-        self._batches = Batches(monitor, messages)
+        self._batches = Batches(self.tracker, messages)
         self._optimizers = Optimizers(loop.optimizers, self)
         self.should_stop = False
         self._step_has_ended = False  # and `after_step` is still to come
@@ -90,15 +90,15 @@ class Run(BaseRun):
         if self.is_paused:
             return function(argument)
         if function is iter:
-            self.monitor.begin_epoch()
-        before = self.monitor.enter(Phase.DATA_WAIT)
+            self.tracker.begin_epoch()
+        before = self.tracker.enter(Phase.DATA_WAIT)
         try:
             result = function(argument)
         except BaseException:
-            self.monitor.enter(before)
+            self.tracker.enter(before)
             raise
         if self._batches.current or function is iter:
-            self.monitor.enter(before)
+            self.tracker.enter(before)
         if function is next:
             self._attempt(self._batches.add, Fetched(result, loader))
         return result
@@ -127,7 +127,7 @@ class Run(BaseRun):
     def _on_model_call(self, arguments: Any) -> None:
         if self._batches.current:
             self._sees_model_calls = True
-            self.monitor.enter(Phase.FORWARD)
+            self.tracker.enter(Phase.FORWARD)
             self._batches.note_model_call(arguments, torch.is_grad_enabled())
 
     def _around_backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
@@ -135,7 +135,7 @@ class Run(BaseRun):
             return backward()
         self._backwards_in_step += 1
         self._batches.note_backward()
-        self.monitor.begin_backward(loss)
+        self.tracker.begin_backward(loss)
         try:
             return backward()
         finally:
@@ -144,17 +144,17 @@ class Run(BaseRun):
     def _enter_phase_between_passes(self) -> None:
         """If the loop calls only parts of the model, nothing would tell us when its next forward pass begins."""
         if self._sees_model_calls or self._optimizers.all_have_stepped:
-            self.monitor.enter(Phase.OTHER)
+            self.tracker.enter(Phase.OTHER)
         else:
-            self.monitor.enter(Phase.FORWARD)
+            self.tracker.enter(Phase.FORWARD)
 
     def optimizer_began(self) -> None:
         if not self.is_paused:
-            self.monitor.enter(Phase.OPTIMIZER)
+            self.tracker.enter(Phase.OPTIMIZER)
 
     def closure_began(self) -> None:
         if not self.is_paused:
-            self.monitor.enter(Phase.FORWARD)
+            self.tracker.enter(Phase.FORWARD)
 
     def optimizer_ended(self) -> None:
         if self.is_paused:
@@ -169,7 +169,7 @@ class Run(BaseRun):
         self._end_batch()
         self._log_ended_step()
         self._batches.resume(was_fetched_ahead=True)
-        self.monitor.enter(Phase.OTHER)
+        self.tracker.enter(Phase.OTHER)
 
     # Pauses
 
@@ -178,13 +178,13 @@ class Run(BaseRun):
         is_outermost = not self.is_paused and not self._is_validating
         if is_outermost:
             self._attempt(self._suspend)
-        before = self.monitor.enter(phase)
+        before = self.tracker.enter(phase)
         self._pauses += 1
         try:
             yield
         finally:
             self._pauses -= 1
-            self.monitor.enter(before)
+            self.tracker.enter(before)
             if is_outermost:
                 self._attempt(self._batches.resume, self._resumes_ahead)
 
@@ -194,7 +194,7 @@ class Run(BaseRun):
         self._resumes_ahead = current is not None and current.was_fetched_ahead
         if self._batches.is_idle and not self._optimizers.any_has_stepped:
             self._batches.put_back()
-            self.monitor.enter(Phase.OTHER)
+            self.tracker.enter(Phase.OTHER)
         else:
             self._end_batch()
 
@@ -217,12 +217,12 @@ class Run(BaseRun):
         if is_between_steps and not self._is_validating:
             self._suspend()
             self._is_validating = True
-            self.monitor.enter(Phase.VALIDATION)
+            self.tracker.enter(Phase.VALIDATION)
 
     def _stop_validating(self) -> None:
         if self._is_validating:
             self._is_validating = False
-            self.monitor.enter(Phase.OTHER)
+            self.tracker.enter(Phase.OTHER)
             self._batches.resume(self._resumes_ahead)
 
     def steps_and_totals(self) -> tuple[int, Totals]:

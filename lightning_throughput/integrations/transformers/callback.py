@@ -27,7 +27,7 @@ class TransformersCallback(Integration[Run], TrainerCallback):
     def count(self, **counts: Count) -> None:
         """Gives counts of the current batch, as from `compute_loss`: your own units, or ours to replace."""
         if self._run:
-            self._run.monitor.count(counts)
+            self._run.tracker.count(counts)
 
     @harmless
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -46,17 +46,17 @@ class TransformersCallback(Integration[Run], TrainerCallback):
     @harmless
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         if self._run:
-            self._run.monitor.end_batch(ends_step=False)
+            self._run.tracker.end_batch(ends_step=False)
 
     @harmless
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._run:
-            self._run.monitor.enter(Phase.OPTIMIZER)
+            self._run.tracker.enter(Phase.OPTIMIZER)
 
     @harmless
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._run:
-            self._run.monitor.enter(Phase.OTHER)
+            self._run.tracker.enter(Phase.OTHER)
 
     @harmless
     def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -80,38 +80,38 @@ class Run(BaseRun):
     def _begin_epoch(self, call_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After all callbacks, the Trainer makes the loader's iterator, which may start its workers."""
         control = call_callbacks(*args, **kwargs)
-        self.monitor.begin_epoch()
-        self.monitor.enter(Phase.DATA_WAIT)
+        self.tracker.begin_epoch()
+        self.tracker.enter(Phase.DATA_WAIT)
         return control
 
     def _get_batch_samples(self, get: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Only the fetches are data wait. The Trainer goes on to count labels, and waits there for the other ranks."""
-        self.monitor.enter(Phase.OTHER)
+        self.tracker.enter(Phase.OTHER)
         return get(_Fetches(batches, partial(self._during, Phase.DATA_WAIT, next)), *args, **kwargs)
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A batch counts when it runs, not when it is fetched."""
-        self.monitor.begin_batch()
-        self.monitor.add_batch(inputs, [inputs])
-        self.monitor.start_model()
+        self.tracker.begin_batch()
+        self.tracker.add_batch(inputs, [inputs])
+        self.tracker.start_model()
         self._is_in_step = True
         try:
             return step(model, inputs, *args, **kwargs)
         finally:
             self._is_in_step = False
-            self.monitor.stop_model()
+            self.tracker.stop_model()
 
     def _backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
         if not self._is_in_step:
             return backward()
-        before = self.monitor.begin_backward(loss)
+        before = self.tracker.begin_backward(loss)
         try:
             return backward()
         finally:
-            self.monitor.enter(before)
+            self.tracker.enter(before)
 
     def end_step(self) -> None:
-        self.monitor.end_batch(ends_step=True)
+        self.tracker.end_batch(ends_step=True)
         self.after_step(self._steps_done() - 1)
 
     # Logging

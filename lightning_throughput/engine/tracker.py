@@ -1,0 +1,222 @@
+"""Follows each micro-batch through its step. It runs at every step, so it only takes notes, to be read later."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from lightning_throughput.counting.custom import CustomCounts
+from lightning_throughput.counting.fields import Batch, take_apart
+from lightning_throughput.counting.grid import Grid
+from lightning_throughput.counting.sharing import Checksums
+from lightning_throughput.engine.diagnosis import Diagnosis
+from lightning_throughput.engine.learners import Learners
+from lightning_throughput.engine.micro_batch import MicroBatch
+from lightning_throughput.engine.recorder import WARMUP_STEPS, Recorder, Section
+from lightning_throughput.engine.records import BACKWARD, FORWARD, OPTIMIZER, OTHER, Activity, Part, Phase
+from lightning_throughput.messages import Messages
+
+# So that a run of ten steps has rates, the tenth is not observed if all before it may have been.
+_STEP_KEPT_FOR_RATES = 9
+
+
+class StepTracker:
+    """For each batch, call `begin_batch`, `add_batch`, `start_model`, `stop_model` and `end_batch`.
+
+    Call `enter(phase)` whenever the phase changes. It returns what was going on before, to be entered again.
+    No method raises: a part that fails costs one message and its own figures.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        learners: Learners,
+        custom: CustomCounts,
+        checksums: Checksums,
+        diagnosis: Diagnosis,
+        world_size: int,
+        messages: Messages,
+    ) -> None:
+        self._recorder, self._learners, self._custom, self._checksums = recorder, learners, custom, checksums
+        self._diagnosis, self._timed_step = diagnosis, diagnosis.timed_step
+        self._world_size, self._messages = world_size, messages
+        self.enter = recorder.enter
+        self.observed_steps = 0
+        self._has_measured_a_step = False
+        self._awaits_first_batch = False
+        # Of the current step:
+        self._left_out_as: Phase | None = Phase.WARMUP
+        self._step_is_observed = False
+        # Of the current micro-batch:
+        self._batch: MicroBatch | None = None
+        self._parts: list[Batch] = []
+        self._compiled = self._counting_failed = False
+        self._model_has_started = self._is_watching = False
+
+    def section(self, kind: str, name: str, phase: Phase = OTHER) -> AbstractContextManager[None]:
+        """A context, to keep and reuse, that gives a name to time outside the model.
+
+        `kind` is "hook", "logger" or "progress_bar". A hook that prepares the batch belongs to `Phase.DATA_WAIT`.
+        """
+        return Section(self._recorder, Part(phase, kind, name))
+
+    def begin_epoch(self) -> None:
+        """Until the next batch begins, waiting for data is the cost of starting an epoch."""
+        if not self._awaits_first_batch:
+            self._awaits_first_batch = True
+            self._recorder.begin_wait_for_first_batch()
+
+    def begin_batch(self) -> None:
+        if self._awaits_first_batch:
+            self._awaits_first_batch = False
+            self._recorder.end_wait_for_first_batch()
+        if self._batch is not None:
+            self.abandon_batch()
+        self.enter(FORWARD)
+
+    def add_batch(self, batch: Any, parts: Sequence[Any]) -> None:
+        """`parts` are the batch's shares from each loader. A step that fetches for itself adds several batches."""
+        if self._batch is None:
+            self._batch = MicroBatch()
+        if self._custom.reads_batches:
+            self._batch.from_batch += (self._custom.from_batch(batch),)
+        try:
+            # We keep references to the tensors before the step, which may pop or overwrite the batch's entries.
+            predictor = self._learners.predictor
+            for part in parts:
+                self._parts.append(take_apart(part, predictor.batch_use.unread_lists if predictor else ()))
+            if self._checksums.wants_batch:
+                self._checksums.add_batch(self._parts)
+        except Exception as error:
+            self._stop_counting_this_batch(error)
+
+    def start_model(self, may_observe: bool = True) -> None:
+        """Work from here to `stop_model` is the model's, but for the optimizer's phase."""
+        counter, predictor = self._learners.counter, self._learners.predictor
+        if self._batch is None or self._model_has_started or predictor is None:
+            return
+        self._model_has_started = self._is_watching = True
+        if self._recorder.steps == _STEP_KEPT_FOR_RATES:
+            may_observe = may_observe and self._has_measured_a_step and self._world_size == 1
+        try:
+            is_observed = predictor.start(self._parts, counter, may_observe)
+            if counter:
+                predictor.probes.listener = counter.start(is_observed, self._checksums)
+        except Exception as error:
+            self._learners.stop_predicting(error)
+            return
+        if is_observed:
+            self._recorder.on_enter = self._keep_optimizer_from_observer
+        elif self._timed_step.is_wanted and may_observe:
+            self._timed_step.start_if_due(predictor)
+
+    def begin_backward(self, loss: torch.Tensor) -> Activity:
+        counter, predictor = self._learners.counter, self._learners.predictor
+        if self._is_watching and predictor:
+            predictor.backwards += 1
+            if counter and counter.reads_loss:
+                try:
+                    counter.read_loss(loss)
+                except Exception as error:
+                    self._stop_counting_this_batch(error)
+        return self.enter(BACKWARD)
+
+    def stop_model(self) -> None:
+        if self._is_watching:
+            self._is_watching = False
+            if self._timed_step.has_begun:
+                self._timed_step.stop()
+            self._recorder.on_enter = None
+            try:
+                if predictor := self._learners.predictor:
+                    predictor.stop()
+            except Exception as error:
+                self._learners.stop_predicting(error)
+        self.enter(OTHER)
+
+    def count(self, counts: Mapping[str, Any]) -> None:
+        """The step's own counts, which replace ours of the same names."""
+        if self._batch is not None:
+            self._batch.from_step += (self._custom.from_step(counts),)
+
+    def note_compilation(self, _: Any) -> None:
+        self._compiled = True
+        if self._learners.predictor:
+            self._learners.predictor.probes.keep_out_of_compiled_code()
+
+    def end_batch(self, ends_step: bool) -> None:
+        recorder, batch = self._recorder, self._batch
+        if self._is_watching or recorder.activity is not OTHER:
+            self.stop_model()
+        if batch is not None:
+            self._take_notes(batch)
+            recorder.add(batch)
+            if batch.disturbed or self._timed_step.has_begun:
+                self._leave_step_out(batch)
+            self._batch, self._parts = None, []
+        self._compiled = self._counting_failed = self._model_has_started = False
+        if not ends_step:
+            return
+        if self._left_out_as is None:
+            self._has_measured_a_step = True
+            recorder.end_step(None)
+        else:
+            self._end_step_left_out()
+
+    def abandon_batch(self) -> None:
+        """Forget a batch that began and never ended."""
+        self._timed_step.abandon()
+        if self._is_watching:
+            self.stop_model()
+        self._batch, self._parts = None, []
+        self._counting_failed = self._model_has_started = False
+
+    def _take_notes(self, batch: MicroBatch) -> None:
+        """Values are copied after the step, which may have masked labels in place."""
+        counter = self._learners.counter
+        predictor = self._learners.predictor if self._model_has_started else None
+        grids: Sequence[Grid] = ()
+        if counter and not self._counting_failed:
+            try:
+                if predictor and predictor.observer:
+                    attention = predictor.observed_attention()
+                    batch.pending, grids = counter.end_observed(self._parts, attention, self._checksums)
+                else:
+                    batch.pending = counter.end(self._parts)
+            except Exception as error:
+                self._messages.failed("Counting", error)
+        batch.disturbed = self._compiled
+        if predictor:
+            try:
+                batch.estimate = predictor.end(self._parts, grids, self._compiled, counter.tapped if counter else ())
+                batch.disturbed |= batch.estimate.was_observed
+            except Exception as error:
+                self._learners.stop_predicting(error)
+
+    def _leave_step_out(self, batch: MicroBatch) -> None:
+        if self._timed_step.has_begun:
+            self._timed_step.end(is_usable=not batch.disturbed)
+            self._step_is_observed = True
+        self._step_is_observed |= batch.was_observed
+        if self._left_out_as in (None, Phase.OBSERVATION):
+            self._left_out_as = Phase.COMPILE if self._compiled else Phase.OBSERVATION
+        # Learning from an observed step takes time, which belongs to that step and not to the next.
+        self.enter(Phase.WARMUP)
+        self.enter(OTHER)
+
+    def _end_step_left_out(self) -> None:
+        self.observed_steps += self._step_is_observed
+        self._diagnosis.note_step_left_out()
+        self._recorder.end_step(self._left_out_as)
+        self._left_out_as = Phase.WARMUP if self._recorder.steps < WARMUP_STEPS else None
+        self._step_is_observed = False
+
+    def _keep_optimizer_from_observer(self, activity: Activity) -> None:
+        predictor = self._learners.predictor
+        if predictor and predictor.observer and isinstance(activity, Phase):
+            predictor.observer.set_optimizing(activity is OPTIMIZER)
+
+    def _stop_counting_this_batch(self, error: Exception) -> None:
+        self._counting_failed = True
+        self._messages.failed("Counting", error)
