@@ -9,6 +9,7 @@ from torch.utils import _python_dispatch
 from lightning_throughput._torch import dispatch
 from lightning_throughput.patching import Patches
 
+STARTS_BACKWARD = "_engine_run_backward"  # the name of a function
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -62,10 +63,6 @@ class _TimingWatcher(dispatch._Watcher):
 
 def module_called_in(frame: FrameType) -> torch.nn.Module | None:
     return frame.f_locals.get("self") if frame.f_code is _MODULE_CALL else None
-
-
-def starts_backward(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "_engine_run_backward"
 
 
 def is_loss(module: torch.nn.Module) -> bool:

@@ -57,6 +57,10 @@ def sample_rules(fields: list[Field], hints: Hints, axes: ModelAxes) -> list[Sam
         return confirmed
     if _is_one_graph(arrays):
         return []
+    # Where the items of a list differ in length, the first one's says nothing of the batch.
+    ragged = {field.pattern for items in _lists(fields) for field in _ragged_members(items, arrays)}
+    rules = [rule for rule in rules if rule.pattern not in ragged]
+    likely = [rule for rule in likely if rule.pattern not in ragged]
     if not any(_has_label_for_each_item(items, arrays) for items in _lists(fields)):
         confirmed = [rule for rule in rules if not rule.axis and rule.samples_in(fields) in axes.leading_sizes]
     return confirmed[:1] or likely[:1]
@@ -111,6 +115,15 @@ def _members(items: Field, arrays: list[Field]) -> list[Field]:
     return [field for field in arrays if field.path[: len(items.path)] == items.path]
 
 
+def _ragged_members(items: Field, arrays: list[Field]) -> list[Field]:
+    """Those whose first axis differs from item to item. A batch that is a pair may as well be two batches."""
+    if not items.path and items.shape[0] <= 2:
+        return []
+    members = _members(items, arrays)
+    lengths = Counter(pattern for pattern, _ in {(field.pattern, field.shape[0]) for field in members})
+    return [field for field in members if lengths[field.pattern] > 1]
+
+
 def _has_label_for_each_item(items: Field, arrays: list[Field]) -> bool:
     members = _members(items, arrays)
     other_sizes = {field.shape[0] for field in arrays if field not in members}
@@ -123,16 +136,13 @@ def _holds_examples(items: Field, arrays: list[Field]) -> bool:
     if not members:
         return not arrays and (items.shape[0] > 4 or bool(items.path))
     first = members[0]
-    if _has_label_for_each_item(items, arrays):
+    if _has_label_for_each_item(items, arrays) or first in _ragged_members(items, arrays):
         return True
     if first.ndim == 3 and _is_picture(first.shape):
         return True
     if first.ndim == 4:
         return bool(VIDEO_NAME.search(first.name))
-    if first.ndim == 1 and (first.name or items.shape[0] > 2) and "*" in first.pattern:
-        return True
-    is_ragged = len({field.shape[0] for field in members if field.pattern == first.pattern}) > 1
-    return is_ragged and first.ndim <= 2
+    return first.ndim == 1 and bool(first.name or items.shape[0] > 2) and "*" in first.pattern
 
 
 def _is_picture(shape: tuple[int, ...]) -> bool:

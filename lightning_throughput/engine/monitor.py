@@ -153,8 +153,9 @@ class Monitor:
         return None
 
     def summary(self, is_finished: bool = True) -> RunSummary | None:
-        """As of the last exchange. None if no step has been counted."""
-        if not self.history.run or not self.history.run.all_steps.steps:
+        """As of the last exchange. None if no step has been counted, or of an evaluation if none has been measured."""
+        run = self.history.run
+        if not run or not (run.all_steps.steps if self._job.is_training else run.measured.steps):
             return None
         predictor = self._learners.predictor
         summary = summarize(
@@ -189,7 +190,7 @@ class Monitor:
         records = [*self._recorder.take(), self._recorder.tail()]
         self._custom.report_units_never_given()
         if self._learners.predictor:
-            self._learners.predictor.report_unexplained_steps()
+            self._learners.predictor.report_doubts()
         if not self._job.is_training:
             records = as_one_second_and_the_rest(records)
         together = self._exchange.all_ranks_are_at(self.steps if self._job.is_training else 0)

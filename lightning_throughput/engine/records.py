@@ -27,7 +27,7 @@ class Phase(str, Enum):
 
 # Looking up an enum's member is slow, so the code that runs at every step takes them from here.
 FORWARD, BACKWARD, OPTIMIZER = Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER
-DATA_WAIT, OTHER = Phase.DATA_WAIT, Phase.OTHER
+DATA_WAIT, CHECKPOINT, OTHER = Phase.DATA_WAIT, Phase.CHECKPOINT, Phase.OTHER
 
 # These stay out of every rate. All other phases are training time.
 LEFT_OUT = (Phase.WARMUP, Phase.COMPILE, Phase.OBSERVATION)

@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from lightning_throughput.engine.records import FIRST_BATCH, PASSES, PAUSES, Activity, Phase, StepRecord, phase_of
+from lightning_throughput.engine.records import (
+    CHECKPOINT,
+    FIRST_BATCH,
+    OTHER,
+    PASSES,
+    PAUSES,
+    Activity,
+    Phase,
+    StepRecord,
+    phase_of,
+)
 from lightning_throughput.profiling.shares import OrdinaryStep
 
 _FIRST_BLOCK_STEPS, _MOST_BLOCKS = 4, 128  # past that, neighbours are merged, so that memory stays flat
@@ -68,15 +78,15 @@ class Timeline:
         self._after_last_step: dict[Activity, float] = {}
 
     def add(self, number: int, record: StepRecord, seconds: dict[Activity, float], lag: Lag | None) -> None:
-        if Phase.CHECKPOINT in seconds:
-            self.steps_with[Phase.CHECKPOINT] += 1
+        if CHECKPOINT in seconds:
+            self.steps_with[CHECKPOINT] += 1
         if record.left_out:
             self.steps_with[Phase.COMPILE] += Phase.COMPILE in record.seconds
             return
         if not record.steps:
             self._after_last_step = seconds
             return
-        self.other_seconds += record.seconds.get(Phase.OTHER, 0.0)
+        self.other_seconds += record.seconds.get(OTHER, 0.0)
         if FIRST_BATCH in seconds:
             self.steps_with[FIRST_BATCH] += 1
         if lag:
@@ -95,7 +105,9 @@ class Timeline:
 
     def slowdown(self) -> Slowdown | None:
         """Steps that have become slower, and have stayed so, with no more FLOPs to account for it."""
-        blocks = [block for block in self._blocks if block.steps >= self._block_steps]
+        blocks = self._blocks
+        if blocks and blocks[-1].steps < self._block_steps:
+            blocks = blocks[:-1]
         if len(blocks) < 2 * _BLOCKS_COMPARED:
             return None
         first, last = blocks[:_BLOCKS_COMPARED], blocks[-_BLOCKS_COMPARED:]

@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,20 +71,19 @@ class Origins:
         is_loss = is_generation = False
         may_be_generation = not torch.is_grad_enabled()
         frame: FrameType | None = sys._getframe(1)
-        while frame and not timing.starts_backward(frame):
-            source = frame.f_globals.get("__name__") or ""  # generated code has none
-            if source.startswith(_LOOPS):
+        while frame:
+            function = _describe(frame.f_globals.get("__name__") or "", frame.f_code.co_name)
+            if function.is_above_the_step:
                 break
-            function = frame.f_code.co_name
             if layer is None:
                 module = timing.module_called_in(frame)
                 if module is not None and module is not outside:
                     layer = self.names.get(id(module))
-                elif place is None and _LOSS_FUNCTION.search(function):
+                elif place is None and function.is_loss:
                     is_loss = True
-            if place is None and _is_users(source, function):
+            if place is None and function.is_users:
                 place = f"{_short_path(frame.f_code.co_filename)}:{frame.f_lineno}"
-            if may_be_generation and _GENERATING_FUNCTION.match(function):
+            if may_be_generation and function.generates:
                 is_generation = True
             if layer and place and (is_generation or not may_be_generation):
                 break
@@ -92,9 +91,24 @@ class Origins:
         return Origin(LOSS if is_loss else layer or STEP, place, is_generation)
 
 
-def _is_users(source: str, function: str) -> bool:
-    """Every operator on a tensor subclass passes through the same line of its `__torch_function__`."""
-    return bool(source) and source.partition(".")[0] not in _LIBRARIES and not function.startswith("__torch_")
+class _Function(NamedTuple):
+    is_above_the_step: bool
+    is_users: bool
+    is_loss: bool
+    generates: bool
+
+
+@lru_cache(4096)
+def _describe(source: str, name: str) -> _Function:
+    """`source` is the function's Python module. Generated code has none."""
+    is_in_library = not source or source.partition(".")[0] in _LIBRARIES
+    return _Function(
+        is_above_the_step=name == timing.STARTS_BACKWARD or source.startswith(_LOOPS),
+        # Every operator on a tensor subclass passes through the same line of its `__torch_function__`.
+        is_users=not is_in_library and not name.startswith("__torch_"),
+        is_loss=bool(_LOSS_FUNCTION.search(name)),
+        generates=bool(_GENERATING_FUNCTION.match(name)),
+    )
 
 
 @cache

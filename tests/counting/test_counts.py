@@ -123,6 +123,8 @@ LAYOUTS = {
     "video T H W C": ({"video": floats(2, 8, 16, 16, 3).byte()}, (2, None, None, None, 16)),
     "grey video": ({"video": floats(2, 1, 8, 16, 16)}, (2, None, None, None, 16)),
     "video list": ({"video": [floats(5, 3, 8, 8), floats(7, 3, 8, 8)]}, (2, None, None, None, 12)),
+    "unnamed clips": ([floats(n, 3, 8, 8) for n in (5, 6, 7)], (3, None, None, None, None)),
+    "skeletons": ({"joints": [floats(n, 17, 2) for n in (9, 12)]}, (2, None, None, None, None)),
     "tiled stills": ({**PAD, "pixel_values": floats(2, 5, 3, 8, 8), "image_sizes": ints(2, 2)}, (2, 13, 3, 7, None)),
 }
 
@@ -151,6 +153,7 @@ def test_layout_when_no_step_is_observed(name):
     [
         ((ints(4, 8), ints(4)), (4, None, None, None, None), "int[4, 8]"),
         ((floats(9, 4, 2), ints(4)), (None, None, None, None, None), "float[9, 4, 2]"),
+        ((floats(4, 3), floats(7, 3)), (None, None, None, None, None), "float[7, 3]"),
         ([ints(2, 8), ints(2, 8), ints(2)], (2, None, None, None, None), "int[2, 8]"),
     ],
 )

@@ -182,6 +182,14 @@ def test_an_optimizer_that_calls_its_closure_again():
     assert (totals["tokens"], totals["loss_tokens"]) == (13 * STEPS, 11 * STEPS)
 
 
+def test_examples_of_different_lengths_that_the_model_takes_one_by_one():
+    def step(net, clouds):
+        return sum(net(cloud).sum() for cloud in clouds)
+
+    clouds = [torch.randn(points, 3) for points in (5, 7, 6)]
+    assert fit(Module(torch.nn.Linear(3, 4), step), [clouds] * 4).log["seen/samples"] == [3, 6, 9, 12]
+
+
 def test_two_towers_count_both():
     def step(net, batch):
         return sum(tower(**batch[side])[0].mean() for tower, side in zip(net, ("query", "passage")))

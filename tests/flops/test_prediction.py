@@ -139,3 +139,6 @@ def test_a_cost_that_no_probe_sees_is_averaged_and_its_spread_stated(time):
     assert run.summary.totals["flops"] == pytest.approx(3_072 * sum(rows), rel=0.02)
     assert run.summary.flops_spread == pytest.approx(0.06, abs=0.02)  # 21 equally likely values deviate by 6.06
     assert "stray by" in str(run.summary)
+    # Some 33 observed steps put the mean within 2 x 6% / sqrt(33).
+    (message,) = run.warnings
+    assert "FLOPs and MFU are estimates" in message and "2% off" in message

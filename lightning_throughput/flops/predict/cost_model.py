@@ -65,6 +65,11 @@ class CostModel:
         return self._formula(self.view).error
 
     @property
+    def standard_error(self) -> float:
+        """Of the mean cost, as a share of it."""
+        return self.spread / math.sqrt(len(self.samples) or 1)
+
+    @property
     def wants_documents(self) -> bool:
         """Only a step with packed rows can show whether attention keeps to their documents."""
         return not self.has_seen_documents and self.rows is not None and self.rows.has_attention
@@ -165,7 +170,7 @@ class CostModel:
         """Whether the formula can be used for new shapes without observing them."""
         formula, count, last_misses = self._formula(self.view), len(self.samples), self._misses[-_FORETOLD_TO_TRUST:]
         if self._is_noisy or (count >= _SAMPLES_TO_SETTLE and not formula.is_exact):
-            return count >= _SAMPLES_TO_SETTLE and formula.error / math.sqrt(count) <= _WANTED_STANDARD_ERROR
+            return count >= _SAMPLES_TO_SETTLE and self.standard_error <= _WANTED_STANDARD_ERROR
         if len(last_misses) < _FORETOLD_TO_TRUST:
             return False
         if count >= _SAMPLES_TO_SETTLE:

@@ -34,6 +34,7 @@ _REMEDY = "pass flops= or flops_per_token="
 _FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
 _MAX_SETTLED_SHAPES = 1024
+_ERROR_WORTH_A_MESSAGE = 0.01
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
 
@@ -188,10 +189,21 @@ class Predictor:
     def total_flops(self) -> float:
         return math.nan if self.is_blind else self.total.value()
 
-    def report_unexplained_steps(self) -> None:
-        if not self.is_blind and math.isnan(self.total.value()):
+    def report_doubts(self) -> None:
+        """At the end of a run."""
+        if self.is_blind:
+            return
+        if math.isnan(self.total.value()):
             cause = f"{self.total.unexplained} batches did work that no observed one explains. To count it, {_REMEDY}"
             self._messages.say("The total of FLOPs is absent", cause)
+            return
+        error = max((model.standard_error for model in self._cost_models.values()), default=0.0)
+        if error > _ERROR_WORTH_A_MESSAGE and self.schedule.batches > 2 * self.schedule.observed:
+            self._messages.say(
+                "FLOPs and MFU are estimates",
+                f"a step's work varies in a way that no layer's input shows, so they may be {2 * error:.0%} off. "
+                f"For exact ones, {_REMEDY}",
+            )
 
     def observations(self, steps: int) -> Observations:
         spread = max((model.spread for model in self._cost_models.values()), default=0.0)
