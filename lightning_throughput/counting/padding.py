@@ -22,6 +22,8 @@ class PaddingFinder:
     def __init__(self, pad_token_id: int | None) -> None:
         self._pad_token_id = pad_token_id
         self.known_ids: set[int] = set()
+        self._unscored_ends: Counter[int] = Counter()  # the tokens of all such runs so far, by id
+        self._all_unscored_ends = 0
 
     def by_pad_token_id(self, ids: np.ndarray) -> np.ndarray | None:
         """Only the ends of a row are padding: the same id inside it is an end-of-text token."""
@@ -67,8 +69,12 @@ class PaddingFinder:
         if not known:
             runs = run_lengths[ends_in_pad]
             is_telling = _TELLING_RUN <= runs.max() < ids.shape[1] and np.count_nonzero(ids == pad_id) == runs.sum()
-            # A language model scores every real token at the end of a row, unless it is a document of its own.
-            if not is_telling and not (predicts_next_token and runs.max() > has_documents):
+            # A language model scores every real token at the end of a row, unless it is a document of its own, or
+            # the row is cut off in a prompt. Such ends differ from row to row, and padding does not.
+            self._unscored_ends.update(tokens_by_id)
+            self._all_unscored_ends += tokens_by_id.total()
+            is_usual_end = 2 * self._unscored_ends[pad_id] > self._all_unscored_ends
+            if not is_telling and not (predicts_next_token and runs.max() > has_documents and is_usual_end):
                 return None
             if is_telling:
                 self.known_ids.add(pad_id)

@@ -52,6 +52,13 @@ def test_padding_with_the_end_of_text_token():
     assert counts(llama(), lm_loss, {"input_ids": ids, "labels": labels}) == (2, 9, 3, 7, None)
 
 
+def test_rows_that_are_cut_off_in_a_prompt_have_no_padding():
+    ids = torch.arange(2, 66).view(4, 16)
+    labels = ids.clone()
+    labels[:2, 12:] = -100
+    assert counts(llama(), lm_loss, {"input_ids": ids, "labels": labels}) == (4, 64, 0, 2 * 11 + 2 * 15, None)
+
+
 def test_the_unscored_last_tokens_of_masked_language_modelling_are_no_padding():
     ids = ints(4, 16).index_fill(1, torch.tensor([15]), 3)
     labels = torch.full_like(ids, -100).index_fill(1, torch.tensor([2, 9]), 50)

@@ -139,6 +139,28 @@ def test_a_survey_finds_a_change_in_the_middle_of_a_model(time):
     assert run.summary.totals["flops"] == pytest.approx(sum(costs), rel=0.001)
 
 
+class Recycling(nn.Module):
+    """As AlphaFold, it runs its trunk a few times without gradients, and then once with them."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.trunk, self.last = linears(1), linears(2), linears(1)
+
+    def forward(self, x, recycles):
+        start, hidden = self.first(x), 0
+        with torch.no_grad():
+            for _ in range(recycles):
+                hidden = self.trunk(start + hidden)
+        return self.last(self.trunk(start + hidden)).sum(), WEIGHT * len(x) * (3 * 4 + 2 * recycles)
+
+
+@pytest.mark.parametrize("at_first", [0, 3])
+def test_random_work_in_the_middle_that_the_first_steps_do_not_show(time, at_first):
+    rng = random.Random(0)
+    recycles = iter([at_first] * 3 + [rng.randint(0, 3) for _ in range(197)])
+    check(time, Module(Recycling()), lambda net, batch: net(rows(10), next(recycles)), [tokens(1, 1)] * 200)
+
+
 def test_chosen_and_rejected_padded_to_one_width(time):
     def step(net, batch):
         width = max(batch[side]["input_ids"].shape[1] for side in batch)

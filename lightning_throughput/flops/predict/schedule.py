@@ -7,7 +7,9 @@ _FIRST_LOOKS = 2  # they fall in the warm-up, and so cost no measured step
 
 # FLOPs are checked again at growing intervals. Primes do not keep time with a model's own cycles.
 _FIRST_CHECK, _LONGEST_GAP = 53, 4099
-_SURVEY_GAP = 61  # in a survey all layers are probed, and nothing is observed
+# In a survey all layers are probed, and nothing is observed. They are frequent at first, since the first looks may
+# have agreed by chance in a model that does a random amount of work in its middle.
+_EARLY_SURVEYS, _SURVEY_GAP = (2, 3, 4, 5, 7, 11, 17, 29, 41), 61
 
 # So many observations are allowed whatever they cost, since without them there would be no FLOPs at all.
 _GUARANTEED_AT_FIRST, _GUARANTEED_IN_ALL, _BATCHES_TO_EARN_ONE = 12, 16, 100
@@ -44,7 +46,7 @@ class Schedule:
 
     @property
     def is_survey(self) -> bool:
-        return self.batches % _SURVEY_GAP == _SURVEY_GAP - 1
+        return self.batches == self._next_survey()
 
     def is_due(self, is_needed: bool) -> bool:
         """`is_needed`: the cost model cannot speak for this batch."""
@@ -102,7 +104,7 @@ class Schedule:
         """Quiet batches need only add to `batches`."""
         self.batches += 1
         self._is_searching = self._is_checking_pace = False
-        due = [self._next_check, self.batches + _SURVEY_GAP - 1 - self.batches % _SURVEY_GAP]
+        due = [self._next_check, self._next_survey()]
         if self._wanted_at >= self.batches:
             due.append(self._wanted_at)
         if self._pace_has_changed:
@@ -122,6 +124,11 @@ class Schedule:
             self._blocks_off_pace += 1
             if self._blocks_off_pace == 2:  # it lasts
                 self._pace_has_changed, self.quiet_until = True, 0
+
+    def _next_survey(self) -> int:
+        if self.batches <= _EARLY_SURVEYS[-1]:
+            return min(batch for batch in _EARLY_SURVEYS if batch >= self.batches)
+        return self.batches + _SURVEY_GAP - 1 - self.batches % _SURVEY_GAP
 
     def _has_time_to_spare(self) -> bool:
         if self.observed >= _MOST_AT_FIRST + self.batches // _BATCHES_TO_EARN_ANOTHER:
