@@ -45,6 +45,10 @@ class Counter:
         """As captions are for an image model."""
         return self._reader.has_seen_media and not self._has_seen_loss_tokens
 
+    @property
+    def follows_trained_text(self) -> bool:
+        return self._reader.plan.has_grad
+
     def names_documents(self, parts: Sequence[Batch]) -> bool:
         return any(self._reader.layouts.of(part.signature).names_documents for part in parts)
 
@@ -79,6 +83,11 @@ class Counter:
         """Ends a step that was not observed."""
         tap, sums, self._tap, self._sums = self._tap, self._sums, None, []
         return self._routines.take(parts, tap, sums, self._reader, self._loss.rule)
+
+    def end_skipped(self, parts: Sequence[Batch]) -> Pending:
+        """Ends a step that never ran the model. Its samples were delivered, but no token was received."""
+        self._tap = None
+        return Pending.of(*self._reader.read_without_text(parts))
 
     def end_observed(
         self, parts: Sequence[Batch], attention: ObservedAttention, checksums: Checksums

@@ -1,4 +1,4 @@
-"""Finds the padding of rows that have no mask: a trailing run of one id that the loss does not score."""
+"""Finds the padding of rows that have no mask: a run of one id, at the end or the start, that is not scored."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class PaddingFinder:
         self.known_ids: set[int] = set()
         self._unscored_ends: Counter[int] = Counter()  # the tokens of all such runs so far, by id
         self._all_unscored_ends = 0
+        self._left_pad_id: int | None = None
 
     def by_pad_token_id(self, ids: np.ndarray) -> np.ndarray | None:
         """Only the ends of a row are padding: the same id inside it is an end-of-text token."""
@@ -51,6 +52,27 @@ class PaddingFinder:
         """None if there is no padding."""
         if self._pad_token_id is not None:
             return self.by_pad_token_id(ids)
+        if self._left_pad_id is None:
+            self._left_pad_id = self._find_left_pad_id(ids, targets)
+        real = self._without_trailing_run(ids, targets, has_documents)
+        if self._left_pad_id is None:
+            return real
+        after_padding = ~_leading_run(ids == self._left_pad_id)
+        return after_padding if real is None else real & after_padding
+
+    def _find_left_pad_id(self, ids: np.ndarray, targets: Targets | None) -> int | None:
+        """Prompts that begin alike are no padding, so the runs must differ in length."""
+        if ids.shape[1] <= _TELLING_RUN or not (ids[:, 0] == ids[:, _TELLING_RUN - 1]).any():
+            return None
+        lengths = _leading_run(ids == ids[:, :1]).sum(1)
+        row = lengths.argmax()
+        pad_id, runs = int(ids[row, 0]), np.where(ids[:, 0] == ids[row, 0], lengths, 0)
+        if runs.max() < _TELLING_RUN or runs.min() == runs.max() or (targets and targets.is_scored[row, 0]):
+            return None
+        is_nowhere_else = runs.max() < ids.shape[1] and np.count_nonzero(ids == pad_id) == runs.sum()
+        return pad_id if pad_id in self.known_ids or (is_nowhere_else and np.count_nonzero(runs) > 1) else None
+
+    def _without_trailing_run(self, ids: np.ndarray, targets: Targets | None, has_documents: bool) -> np.ndarray | None:
         if ids.shape[1] < 2 or (targets and _all_last_tokens_are_scored(ids, targets)):
             return None
         run = ids == ids[:, -1:]
@@ -102,5 +124,9 @@ def _used_by_loss(ids: np.ndarray, targets: Targets) -> tuple[np.ndarray, bool]:
     return is_used, bool(is_scored.any()) and np.array_equal(is_predicted, is_scored)
 
 
+def _leading_run(flags: np.ndarray) -> np.ndarray:
+    return np.logical_and.accumulate(flags, axis=1)
+
+
 def _trailing_run(flags: np.ndarray) -> np.ndarray:
-    return np.logical_and.accumulate(flags[:, ::-1], axis=1)[:, ::-1]
+    return _leading_run(flags[:, ::-1])[:, ::-1]

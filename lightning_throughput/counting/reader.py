@@ -71,6 +71,14 @@ class Reader:
         self._wanted = Wanted()  # which lets go of the tensors
         return reading, wanted
 
+    def read_without_text(self, parts: Sequence[Batch]) -> tuple[Reading, Wanted]:
+        reading = Reading()
+        self._wanted = wanted = Wanted()
+        for part in parts:
+            self._read_shapes(reading, part, self.layouts.of(part.signature))
+        self._wanted = Wanted()
+        return reading, wanted
+
     def _read_shapes(self, reading: Reading, part: Batch, layout: Layout) -> None:
         add_counts(reading.counts, layout.counts)
         for name, count in layout.counts.items():

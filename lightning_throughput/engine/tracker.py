@@ -179,7 +179,9 @@ class StepTracker:
         grids: Sequence[Grid] = ()
         if counter and not self._counting_failed:
             try:
-                if predictor and predictor.observer:
+                if predictor and counter.follows_trained_text and predictor.was_skipped:
+                    batch.pending = counter.end_skipped(self._parts)
+                elif predictor and predictor.observer:
                     attention = predictor.observed_attention()
                     batch.pending, grids = counter.end_observed(self._parts, attention, self._checksums)
                 else:

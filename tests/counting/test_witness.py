@@ -52,6 +52,32 @@ def test_padding_with_the_end_of_text_token():
     assert counts(llama(), lm_loss, {"input_ids": ids, "labels": labels}) == (2, 9, 3, 7, None)
 
 
+@pytest.mark.parametrize("pad_token_id", [None, 0])
+def test_padding_on_the_left_with_no_mask(pad_token_id):
+    batch = padded([16, 12, 3], left=True)
+    del batch["attention_mask"]
+    assert counts(llama(pad_token_id=pad_token_id), lm_loss, batch) == (3, 31, 17, 15 + 12 + 3, None)
+
+
+def test_prompts_that_begin_alike_are_no_padding():
+    ids = F.pad(torch.arange(2, 26).view(2, 12), (4, 0), value=1)
+    batch = {"input_ids": ids, "labels": ids.masked_fill(torch.arange(16) < 6, -100)}
+    assert counts(llama(), lm_loss, batch) == (2, 32, 0, 20, None)
+
+
+@pytest.mark.parametrize("runs_backward", [False, True])
+def test_a_step_that_skips_its_batch_has_samples_and_no_tokens(runs_backward):
+    class Skipping(Module):
+        def training_step(self, batch, index):
+            if index % 3 == 2:
+                return self.lone * 0 if runs_backward else None
+            return super().training_step(batch, index)
+
+    torch.compiler.reset()
+    totals = fit(Skipping(llama(), lm_loss), [padded([8, 5])] * 12).summary.totals
+    assert (totals["samples"], totals["tokens"], totals["loss_tokens"]) == (24, 8 * 13, 8 * 11)
+
+
 def test_rows_that_are_cut_off_in_a_prompt_have_no_padding():
     ids = torch.arange(2, 66).view(4, 16)
     labels = ids.clone()

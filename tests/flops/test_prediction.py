@@ -126,6 +126,15 @@ def test_layer_drop():
     assert run.summary.totals["flops"] == pytest.approx(6_144 * len(ran), rel=0.005)
 
 
+def test_a_cost_that_drifts_unseen_is_not_averaged():
+    def step(net, batch):
+        queue = torch.ones(min(module.global_step + 1, 10), 16, requires_grad=True)
+        return (queue @ net[0].weight @ net[1].weight).sum()
+
+    module = Module(mlp(), step)
+    assert step_flops(fit(module, [tokens(1, 1)] * 100))[20:] == [3_072 * 10] * 80
+
+
 def test_a_cost_that_no_probe_sees_is_averaged_and_its_spread_stated(time):
     rng = random.Random(6)
     rows = [rng.randint(90, 110) for _ in range(400)]

@@ -26,6 +26,7 @@ _SAMPLES_TO_TRUST_STRIDES = 8  # with fewer, several strides fit
 _SAMPLES_TO_SETTLE = 10  # after this many we stop hoping for an exact fit, and take the best one
 _WANTED_STANDARD_ERROR = 0.005  # of the mean of a random cost, so that the total is within 1%
 _LOOKS_AFTER_A_CHANGE = 3  # to tell a new level from noise
+_COSTS_TO_SHOW_A_DRIFT = 6  # random ones come in order once in 360 times
 _SIMILAR_ACTIVITY = 0.25
 _MAX_SAMPLES = 128
 # A row this much longer than any observed may reach a sliding window, or leave an inexact fit behind.
@@ -163,7 +164,7 @@ class CostModel:
     def _miss(self, sample: Sample, twins: list[Sample]) -> float:
         if not self.samples:
             return math.inf
-        expected = _mean_cost(twins).model if twins else self.guess(sample.step).flops
+        expected = _expected_cost(twins).model if twins else self.guess(sample.step).flops
         return abs(expected - sample.rows.cost.model) / max(sample.rows.cost.model, 1)
 
     def _is_trusted(self) -> bool:
@@ -192,7 +193,9 @@ class CostModel:
 
     def _explain(self, view: View, step: StepShape) -> Prediction:
         if twins := self._twins(view, step):
-            return Prediction(_mean_cost(twins), not self._looks_owed and (not self._is_noisy or self._is_trusted()))
+            return Prediction(
+                _expected_cost(twins), not self._looks_owed and (not self._is_noisy or self._is_trusted())
+            )
         formula = self._formula(view)
         if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
             return Prediction(Cost(0, 0), True)  # the step was skipped
@@ -242,5 +245,9 @@ def _same_activity(first: int | None, second: int | None) -> bool:
     return first is None or second is None or math.isclose(first, second, rel_tol=SAME_ACTIVITY)
 
 
-def _mean_cost(samples: list[Sample]) -> Cost:
-    return Cost._make(map(fmean, zip(*(sample.rows.cost for sample in samples))))
+def _expected_cost(twins: list[Sample]) -> Cost:
+    """Their mean, or the last if the cost drifts one way, as that of a queue that fills does."""
+    flops = [twin.rows.cost.model for twin in twins]
+    if len(set(flops)) >= _COSTS_TO_SHOW_A_DRIFT and flops in (sorted(flops), sorted(flops, reverse=True)):
+        return twins[-1].rows.cost
+    return Cost._make(map(fmean, zip(*(twin.rows.cost for twin in twins))))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lightning_throughput._torch import autograd, dispatch
+from lightning_throughput._torch import autograd, compiler, dispatch
 from lightning_throughput.counting.fields import Batch, Signature
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.witness import ObservedAttention
@@ -150,6 +150,11 @@ class Predictor:
             self._watching.undo()
         self.probes.stop()
 
+    @property
+    def was_skipped(self) -> bool:
+        """After `stop`. Compiled code may have run layers without their probes, and then backward tells."""
+        return not self.probes.calls and not (self.backwards and compiler.is_in_use())
+
     def observed_attention(self) -> ObservedAttention:
         """After `stop`, if the micro-batch was observed."""
         assert self.observer
@@ -251,7 +256,7 @@ class Predictor:
         if not self.is_blind:
             prediction = plan.model.predict(self._view, step)
             if not prediction.is_settled:
-                self.schedule.note_unusual_batch()
+                self.schedule.note_unusual_batch(has_flops=prediction.cost is not None)
                 return estimate
             estimate.cost = prediction.cost
         if plan.is_reusable and not (new_work or has_grown or compiled):

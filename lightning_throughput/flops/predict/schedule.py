@@ -95,8 +95,10 @@ class Schedule:
         """Between batches."""
         self._wanted_at = self.quiet_until = self.batches
 
-    def note_unusual_batch(self) -> None:
+    def note_unusual_batch(self, has_flops: bool) -> None:
         """Look at the next batch or, if there have been others like this one, at the next of their cycle."""
+        if not has_flops and self.observed < _GUARANTEED_AT_FIRST:  # one that comes at random takes several tries
+            self._searches_left = max(self._searches_left, 1)
         gap = self.batches - self._last_unusual if self._last_unusual >= 0 else 1
         self._wanted_at, self._last_unusual = self.batches + gap, self.batches
 
