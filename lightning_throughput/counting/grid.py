@@ -75,8 +75,10 @@ def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | Non
     elif mask.dtype.kind != "b" and mask.sum() != np.count_nonzero(mask):  # it numbers each row's documents
         if text.mask_kind == "unsure":
             raise NotAMaskError
+        if text.mask_kind == "optional":
+            return None, None
         return mask != 0, _with_first_column(mask[:, 1:] != mask[:, :-1])
-    return (_either_way(mask != 0, ids) if text.mask_kind == "either" else mask), None
+    return (_either_way(mask != 0, ids) if text.mask_kind in ("either", "optional") else mask), None
 
 
 def _allowed(mask: np.ndarray, diagonal: np.ndarray) -> np.ndarray:

@@ -33,7 +33,8 @@ class Text(NamedTuple):
     width: int
     ids: Field | None = None
     mask: Field | None = None
-    # "plain", which may also number documents; "inverted"; "either" of the two; "square"; "lengths"; or "unsure"
+    # "plain", which may also number documents; "inverted"; "either" of the two; "square"; "lengths"; or "unsure",
+    # where only its place suggests a mask. That becomes "optional" once the model has shown that these are tokens
     mask_kind: str = ""
     documents: Field | None = None
     documents_kind: str = ""  # "positions", "boundaries" or "ids"
@@ -191,7 +192,7 @@ def _unnamed_text(arrays: list[Field], hints: Hints) -> list[Text]:
     rest = [field for field in others if field not in masks and field.kind == "int"]
     if masks:
         text = text._replace(mask=masks[0], mask_kind="inverted" if "pad" in masks[0].name else "plain")
-    elif rest and len(arrays) > 2 and not rest[0].name:  # (ids, mask, labels), as a TensorDataset gives them
+    elif rest and rest[0] is not arrays[-1] and not rest[0].name:  # (ids, mask, labels), as a TensorDataset gives them
         text = text._replace(mask=rest.pop(0), mask_kind="unsure")
     elif not rest and not hints.reads_text:
         raise AmbiguousError  # token ids and a table's integer columns look alike

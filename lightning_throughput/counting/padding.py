@@ -120,8 +120,10 @@ def _used_by_loss(ids: np.ndarray, targets: Targets) -> tuple[np.ndarray, bool]:
     is_used[:, : targets.is_scored.shape[1]] = targets.is_scored
     if is_scored.any() and np.array_equal(is_copy, is_scored):
         return is_used, True
-    is_used[:, 1:] |= is_predicted
-    return is_used, bool(is_scored.any()) and np.array_equal(is_predicted, is_scored)
+    predicts_next_token = bool(is_scored.any()) and np.array_equal(is_predicted, is_scored)
+    if predicts_next_token:  # or else a tag equals the next id only by chance
+        is_used[:, 1:] |= is_predicted
+    return is_used, predicts_next_token
 
 
 def _leading_run(flags: np.ndarray) -> np.ndarray:

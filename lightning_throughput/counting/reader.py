@@ -140,7 +140,7 @@ class Reader:
             text = copy_text(
                 self._wanted, rows, width, ids, sources, needs_ids or reading.may_repeat, bool(plan.keeps_end)
             )
-            reading.texts.append(text._replace(mask_kind="either") if text.mask_kind == "unsure" else text)
+            reading.texts.append(text._replace(mask_kind="optional") if text.mask_kind == "unsure" else text)
         return call_texts
 
     def _sources_in_call(self, call: IdsCall) -> list[Source]:

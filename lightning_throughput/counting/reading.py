@@ -131,7 +131,7 @@ def _drop_repeats(reading: Reading) -> None:
 def _read_grids(reading: Reading, padding: PaddingFinder, ignore_index: int) -> list[Grid]:
     grids = []
     for number, text in enumerate(reading.texts):
-        targets = _targets_of(reading, number, ignore_index) if text.mask is None else None
+        targets = _targets_of(reading, number, ignore_index) if text.mask_kind in ("", "optional") else None
         if text.is_target:
             lengths = targets.is_scored.sum(-1).tolist() if targets else None
             grids.append(Grid(text.rows, text.width, lengths, is_target=True))

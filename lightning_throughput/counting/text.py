@@ -67,7 +67,7 @@ def copy_text(
             copy = _with_mask(wanted, copy, source, source.text.mask, columns)
         if source.text.documents and copy.documents is None:
             copy = _with_documents(wanted, copy, source, source.text.documents, columns)
-    if ids is not None and (needs_ids or copy.mask_kind in ("", "square", "either")):
+    if ids is not None and (needs_ids or copy.mask_kind in ("", "square", "either", "unsure")):
         copy = copy._replace(ids=wanted.slot_for(ids))
     return copy
 

@@ -82,7 +82,9 @@ class Witness(IdsTap):
             embedding = max(embeddings, key=lambda module: vars(module)["num_embeddings"])
             self._vocabularies.add(vars(embedding)["num_embeddings"])
             self._widths.add(vars(embedding).get("embedding_dim", 0))
-        self.packs_sequences |= any(isinstance(value, PackedSequence) for value in args)
+        if args and isinstance(args[0], PackedSequence):
+            self.packs_sequences = True
+            self._sequences.add((int(args[0].batch_sizes[0]), len(args[0].batch_sizes)))  # they are on the CPU
         first = next((value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor), None)
         is_plain = first is not None and first.layout is torch.strided and not first.is_nested
         if first is not None and is_plain and (layer.weights or layer.is_compiled):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import transformers as T
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import DataLoader
 
 from lightning_throughput import BatchCounts, ThroughputMFUCallback
@@ -76,6 +77,25 @@ def test_a_step_that_skips_its_batch_has_samples_and_no_tokens(runs_backward):
     torch.compiler.reset()
     totals = fit(Skipping(llama(), lm_loss), [padded([8, 5])] * 12).summary.totals
     assert (totals["samples"], totals["tokens"], totals["loss_tokens"]) == (24, 8 * 13, 8 * 11)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("order", [("ids", "lengths", "tags"), ("ids", "tags", "lengths")])
+def test_a_tagger_that_packs_its_rows(batch_first, order):
+    def step(net, batch):
+        named = dict(zip(order, batch))
+        rows = pack_padded_sequence(net["embed"](named["ids"]), named["lengths"], batch_first)
+        hidden, _ = pad_packed_sequence(net["lstm"](rows)[0], batch_first)
+        return cross_entropy(net["head"](hidden), named["tags"])
+
+    net = nn.ModuleDict({"embed": nn.Embedding(100, 8), "lstm": nn.LSTM(8, 8), "head": nn.Linear(8, 5)})
+    lengths = [9, 6, 5]  # the last tag of the second row is 0, as the padding after it is
+    fields = {
+        "ids": pad_sequence([ints(length) for length in lengths], batch_first),
+        "lengths": torch.tensor(lengths),
+        "tags": pad_sequence([torch.arange(length) % 5 for length in lengths], batch_first, -100),
+    }
+    assert counts(net, step, tuple(fields[name] for name in order)) == (3, 20, 7, 20, None)
 
 
 def test_rows_that_are_cut_off_in_a_prompt_have_no_padding():
