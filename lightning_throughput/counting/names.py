@@ -191,8 +191,8 @@ def _unnamed_text(arrays: list[Field], hints: Hints) -> list[Text]:
     masks = [field for field in others if field.kind == "bool" or field.name in _MASKS]
     rest = [field for field in others if field not in masks and field.kind == "int"]
     if masks:
-        text = text._replace(mask=masks[0], mask_kind="inverted" if "pad" in masks[0].name else "plain")
-    elif rest and rest[0] is not arrays[-1] and not rest[0].name:  # (ids, mask, labels), as a TensorDataset gives them
+        text = text._replace(mask=masks[0], mask_kind="inverted" if "pad" in masks[0].name else "either")
+    elif rest and len(arrays) > 2 and not rest[0].name:  # (ids, mask, labels), as a TensorDataset gives them
         text = text._replace(mask=rest.pop(0), mask_kind="unsure")
     elif not rest and not hints.reads_text:
         raise AmbiguousError  # token ids and a table's integer columns look alike

@@ -36,7 +36,11 @@ class ModelAxes(NamedTuple):
     sequences: frozenset[tuple[int, int]] = frozenset()  # (rows, length), for attention and recurrences
 
     def is_time_first(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) >= 2 and (shape[1], shape[0]) in self.sequences and shape[:2] not in self.sequences
+        return len(shape) >= 2 and self._ran(shape[1], shape[0]) and not self._ran(shape[0], shape[1])
+
+    def _ran(self, rows: int, length: int) -> bool:
+        """A language model's step cuts off the last token. Calls on a single token are those of generation."""
+        return (rows, length) in self.sequences or (length > 2 and (rows, length - 1) in self.sequences)
 
 
 def sample_rules(fields: list[Field], hints: Hints, axes: ModelAxes) -> list[SampleRule]:

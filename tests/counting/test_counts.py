@@ -64,6 +64,8 @@ LAYOUTS = {
     "encoding and labels": ({"x": {"input_ids": IDS, "attention_mask": MASK}, "labels": LABELS}, (2, 13, 3, 7, None)),
     "triple": ([IDS, MASK, LABELS], (2, 13, 3, 7, None)),
     "triple with classes": ([IDS, MASK, ints(2)], (2, 13, 3, None, None)),
+    "triple with a padding mask": ([IDS, MASK == 0, LABELS], (2, 13, 3, 7, None)),
+    "triple with the mask last": ([IDS, ints(2), MASK], (2, 13, 3, None, None)),
     "numpy": ({key: value.numpy() for key, value in PAD.items()}, (2, 13, 3, 7, None)),
     "bool mask": ({**PAD, "attention_mask": MASK.bool()}, (2, 13, 3, 7, None)),
     "bf16 mask": ({**PAD, "attention_mask": MASK.bfloat16()}, (2, 13, 3, 7, None)),

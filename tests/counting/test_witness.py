@@ -98,6 +98,14 @@ def test_a_tagger_that_packs_its_rows(batch_first, order):
     assert counts(net, step, tuple(fields[name] for name in order)) == (3, 20, 7, 20, None)
 
 
+def test_a_block_with_time_first_that_the_step_slices():
+    def step(net, ids):
+        return cross_entropy(net["head"](net["lstm"](net["embed"](ids[:-1]))[0]), ids[1:])
+
+    net = nn.ModuleDict({"embed": nn.Embedding(100, 8), "lstm": nn.LSTM(8, 8), "head": nn.Linear(8, 100)})
+    assert counts(net, step, ints(17, 4)) == (4, 64, 0, 64, None)
+
+
 def test_rows_that_are_cut_off_in_a_prompt_have_no_padding():
     ids = torch.arange(2, 66).view(4, 16)
     labels = ids.clone()
