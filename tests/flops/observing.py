@@ -45,6 +45,23 @@ def native_matmul(a, b):
     return out
 
 
+def linear_function(weight_gradient):
+    """A linear layer's Function, in plain sight but for `weight_gradient(x, gradient)`."""
+
+    class Linear(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, w):
+            context.save_for_backward(x, w)
+            return x @ w.T
+
+        @staticmethod
+        def backward(context, gradient):
+            x, w = context.saved_tensors
+            return gradient @ w, weight_gradient(x, gradient)
+
+    return Linear.apply
+
+
 def trained(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype, requires_grad=True)
 

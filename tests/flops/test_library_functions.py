@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.flops.observing import observe, priced, stand_in_function, trained, weight
+from tests.flops.observing import linear_function, observe, priced, stand_in_function, trained, weight
 
 PAIR = 2 * (8 + 8) * 2  # two heads of size 8, going forward
 BOUNDS = torch.tensor([0, 4, 16], dtype=torch.int32)
@@ -262,16 +262,9 @@ def test_the_weight_gradient_that_megatron_takes_from_apex(monkeypatch):
     extension = SimpleNamespace(wgrad_gemm_accum_fp32=lambda x, gradient, total: None)
     monkeypatch.setitem(sys.modules, "fused_weight_gradient_mlp_cuda", extension)
 
-    class Linear(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x, w):
-            context.save_for_backward(x, w)
-            return x @ w.T
+    def weight_gradient(x, gradient):
+        extension.wgrad_gemm_accum_fp32(x, gradient, None)
+        return torch.empty(5, 4)
 
-        @staticmethod
-        def backward(context, gradient):
-            x, w = context.saved_tensors
-            extension.wgrad_gemm_accum_fp32(x, gradient, None)
-            return gradient @ w, torch.empty_like(w)
-
-    assert priced(lambda: Linear.apply(trained(6, 4), weight(5, 4)).sum().backward()).model == 6 * 6 * 20
+    linear = linear_function(weight_gradient)
+    assert priced(lambda: linear(trained(6, 4), weight(5, 4)).sum().backward()).model == 6 * 6 * 20

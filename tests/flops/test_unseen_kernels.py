@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
-from tests.flops.observing import native_matmul, observe, priced, trained, unseen, weight
+from tests.flops.observing import linear_function, native_matmul, observe, priced, trained, unseen, weight
 from tests.flops.test_hidden_work import mystery
 from tests.helpers import Module, fit, step_flops, tokens
 
@@ -199,21 +199,11 @@ def test_a_weight_inside_a_tensor_subclass():
 
 @pytest.mark.parametrize("owned", [True, False])
 def test_a_weight_gradient_alone_goes_unseen(owned):
-    class HalfNative(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x, w):
-            context.save_for_backward(x, w)
-            return x @ w.T
-
-        @staticmethod
-        def backward(context, gradient):
-            x, w = context.saved_tensors
-            return gradient @ w, native_matmul(gradient.T, x)
-
+    linear = linear_function(lambda x, gradient: native_matmul(gradient.T, x))
     layer = nn.Linear(8, 8)
-    layer.forward = lambda x: HalfNative.apply(x, layer.weight)
+    layer.forward = lambda x: linear(x, layer.weight)
     seen = observe(lambda: (layer if owned else layer.forward)(trained(6, 8)).sum().backward())
-    assert (seen.hidden, seen.model) == (([], 3 * PASS) if owned else (["HalfNativeBackward"], 2 * PASS))
+    assert (seen.hidden, seen.model) == (([], 3 * PASS) if owned else (["LinearBackward"], 2 * PASS))
 
 
 @pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
