@@ -42,6 +42,15 @@ def checkpointed(reentrant=False):
     return net
 
 
+def masks_documents():
+    """Whether transformers reads the documents of a row from `position_ids`."""
+    try:
+        from transformers import masking_utils
+    except ImportError:
+        return False
+    return hasattr(masking_utils, "find_packed_sequence_indices")
+
+
 def causal_pairs(length, window=None):
     return sum(min(position + 1, window or length) for position in range(length))
 

@@ -200,6 +200,11 @@ def test_evaluation_has_its_own_prefix_and_totals(time, stage):
 @pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
 def test_what_the_terminal_shows(time, capsys, monkeypatch, bar):
     monkeypatch.setenv("COLUMNS", "160")
+    try:
+        make_trainer(bar(), enable_progress_bar=True).fit(Module(), Batches(BATCHES[:1]))
+    except IndexError:
+        pytest.skip("even without us, this Lightning's bar fails with this Rich")
+    capsys.readouterr()
     fit(taking(time, 1), BATCHES, {"enable_progress_bar": True}, others=[bar()], flops_per_token=2.5e7, verbose=True)
     progress, summary = capsys.readouterr().out.split("-- Throughput summary")
     assert "Throughput: CPU, given peak 1 GFLOP/s, FLOPs from flops_per_token=" in progress

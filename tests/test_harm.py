@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from lightning_throughput import ThroughputMFUCallback
 from tests.flops.test_prices import mlp, through
 from tests.helpers import PEAK, Batches, Module, Rows, fit, make_trainer, our_warnings, step_flops, tokens
+from tests.versions import COMPILED_FLOPS, needs_compiled_flops
 
 BATCHES = [tokens(2, 4)] * 10
 STEP = 12_288  # the FLOPs of `through(4, 16)`
@@ -94,7 +95,10 @@ class Attributes(dict):
     __getattr__ = dict.__getitem__
 
 
-@pytest.mark.parametrize("prepare", [lambda net: net, lambda net: torch.compile(net, backend="aot_eager")])
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda net: net, pytest.param(lambda net: torch.compile(net, backend="aot_eager"), marks=needs_compiled_flops)],
+)
 def test_an_attribute_dict_as_config(prepare):
     module = Module(prepare(mlp()), through(4, 16))
     module.config = Attributes(width=16)
@@ -121,7 +125,7 @@ def test_a_worker_that_is_forked_during_an_observed_step():
 def test_two_trainers_in_two_threads():
     """Each starts and ends an observed step while the other is inside one."""
     call, together, callbacks = CompiledFxGraph.__call__, threading.Barrier(2, timeout=120), []
-    nets = [torch.compile(mlp()) for _ in range(2)]
+    nets = [torch.compile(mlp()) if COMPILED_FLOPS else mlp() for _ in range(2)]
     for net in nets:
         through(4, 16)(net, None).backward()
 

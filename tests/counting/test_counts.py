@@ -1,3 +1,4 @@
+import inspect
 import random
 import weakref
 from collections import namedtuple
@@ -201,18 +202,18 @@ def labelled(*labels):
         (lambda t: T.DataCollatorForSeq2Seq(t)(labelled([5, 6, 7], [8])), (2, 13, 3, 4)),
         (lambda t: T.DataCollatorForTokenClassification(t)(labelled([1] * 8, [0] * 5)), (2, 13, 3, 13)),
         (lambda t: T.DataCollatorWithFlattening()(FEATURES), (2, 13, 0, 11)),
-        (
-            lambda t: T.DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)(FEATURES),
-            (2, 13, 0, 11),
-        ),
-        (
-            lambda t: T.DataCollatorWithFlattening(return_position_ids=False, return_seq_idx=True)(FEATURES),
-            (2, 13, 0, 11),
-        ),
     ],
 )
 def test_transformers_collators(tokenizer, collate, expected):
     assert counts([collate(tokenizer)]) == ((*expected, None), [])
+
+
+@pytest.mark.parametrize("option", ["return_flash_attn_kwargs", "return_seq_idx"])
+def test_the_other_ways_in_which_transformers_marks_documents(option):
+    if option not in inspect.signature(T.DataCollatorWithFlattening).parameters:
+        pytest.skip(f"this transformers has no {option}")
+    batch = T.DataCollatorWithFlattening(return_position_ids=False, **{option: True})(FEATURES)
+    assert counts([batch]) == ((2, 13, 0, 11, None), [])
 
 
 def test_masked_language_modelling_scores_the_first_column_too(tokenizer):

@@ -11,6 +11,7 @@ from lightning_throughput import BatchCounts, ThroughputMFUCallback
 from tests import models as M
 from tests.helpers import Batches, Module, fit, make_trainer, padded
 from tests.models import Tiny, llama, lm_loss
+from tests.versions import assert_only_compiled_flops_may_lack
 
 STEPS = 5  # the last three are not observed
 
@@ -19,10 +20,13 @@ def ints(*shape):
     return torch.randint(2, 100, shape)
 
 
-def counts(net, step, batch, **options):
+def counts(net, step, batch, compiled=False, **options):
     """For one batch: samples, tokens, padding, loss tokens and frames."""
-    run = fit(Module(net, step), [batch] * STEPS, **options)
-    assert run.warnings == []
+    run = fit(Module(torch.compile(net, backend="eager") if compiled else net, step), [batch] * STEPS, **options)
+    if compiled:
+        assert_only_compiled_flops_may_lack(run.warnings)
+    else:
+        assert run.warnings == []
     return tuple(total and total / STEPS for total in map(run.summary.totals.get, BatchCounts._fields))
 
 
@@ -60,13 +64,13 @@ def test_the_unscored_last_tokens_of_masked_language_modelling_are_no_padding():
 
 
 @pytest.mark.parametrize("wrap", [lambda ids: ids, lambda ids: {"input_ids": ids}], ids=["bare", "named"])
-@pytest.mark.parametrize("prepare", [lambda net: net, lambda net: torch.compile(net, backend="eager")])
-def test_a_block_that_the_step_slices(wrap, prepare):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_block_that_the_step_slices(wrap, compiled):
     def step(net, batch):
         ids = batch["input_ids"] if isinstance(batch, dict) else batch
         return cross_entropy(net(ids[:, :-1].contiguous()), ids[:, 1:])
 
-    assert counts(prepare(Tiny()), step, wrap(ints(8, 17))) == (8, 128, 0, 128, None)
+    assert counts(Tiny(), step, wrap(ints(8, 17)), compiled) == (8, 128, 0, 128, None)
 
 
 def test_labels_that_are_made_in_the_step():

@@ -21,6 +21,7 @@ from lightning_throughput import BatchCounts, LengthAwareSampler, ThroughputMFUC
 from tests.faults import BETWEEN_RANKS, STAGES, broken
 from tests.helpers import PEAK, Batches, FakeTime, Module, fit, make_trainer, our_warnings, padded
 from tests.models import Tiny, llama, lm_loss, next_token_loss
+from tests.versions import FSDP2_ON_CPU
 
 RANK = int(os.environ.get("NODE_RANK", os.environ.get("LOCAL_RANK", 0)))
 time = FakeTime()
@@ -292,7 +293,11 @@ def on_a_mesh(data, tensor, **options):
 
 
 def two_rank_meshes():
-    return {"tensor": on_a_mesh(1, 2), "fsdp2": on_a_mesh(2, 1), "by token": on_a_mesh(1, 2, flops_per_token=3_072)}
+    return {
+        "tensor": on_a_mesh(1, 2),
+        "fsdp2": on_a_mesh(2, 1) if FSDP2_ON_CPU else None,
+        "by token": on_a_mesh(1, 2, flops_per_token=3_072),
+    }
 
 
 def four_rank_mesh():

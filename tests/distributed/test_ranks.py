@@ -4,6 +4,7 @@ import pytest
 
 from tests.distributed.launch import free_port, launch, local_ranks
 from tests.test_callback import saved_totals
+from tests.versions import needs_fsdp2_on_cpu
 
 
 def subset(found, expected):
@@ -37,16 +38,31 @@ def test_two_hosts():
         subset(rank["totals"], {"samples": 20, "tokens": 70, "frames": 160})
 
 
-def test_tensor_parallel_and_fsdp2():
-    (zero, one), _ = launch("two_rank_meshes", *local_ranks(2))
-    for name, positions in (("tensor", 5), ("by token", 5), ("fsdp2", 11)):
-        subset(zero[name]["totals"], {"tokens": 4 * positions, "flops": 4 * positions * 3_072})
-        assert zero[name]["rates"]["throughput/device/mfu"] == pytest.approx(positions * 3_072 / 2 / 1e9)
-        assert zero[name]["untouched"] and not zero[name]["warnings"]
-    assert zero["tensor"]["sampled"] == one["tensor"]["sampled"] == list(range(8))
-    assert (zero["fsdp2"]["sampled"], one["fsdp2"]["sampled"]) == ([0, 1, 6, 7], [2, 3, 4, 5])
+@pytest.fixture(scope="module")
+def meshes(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("meshes"))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        return launch("two_rank_meshes", *local_ranks(2))[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "positions", "sampled"),
+    [
+        ("tensor", 5, [list(range(8))] * 2),
+        ("by token", 5, [list(range(8))] * 2),
+        pytest.param("fsdp2", 11, [[0, 1, 6, 7], [2, 3, 4, 5]], marks=needs_fsdp2_on_cpu),
+    ],
+)
+def test_tensor_parallel_and_fsdp2(meshes, name, positions, sampled):
+    zero = meshes[0][name]
+    subset(zero["totals"], {"tokens": 4 * positions, "flops": 4 * positions * 3_072})
+    assert zero["rates"]["throughput/device/mfu"] == pytest.approx(positions * 3_072 / 2 / 1e9)
+    assert zero["untouched"] and not zero["warnings"]
+    assert [rank[name]["sampled"] for rank in meshes] == sampled
+
+
+@needs_fsdp2_on_cpu
 def test_a_two_by_two_mesh():
     ranks, _ = launch("four_rank_mesh", *local_ranks(4))
     assert [rank["sampled"] for rank in ranks] == [[0, 1, 6, 7]] * 2 + [[2, 3, 4, 5]] * 2

@@ -14,6 +14,7 @@ from tests.flops.test_models import Gan
 from tests.flops.test_prices import PAIR, K, Q, mlp, needing_grad
 from tests.helpers import Batches, Module, fit, flops_of, make_trainer, packed, padded, step_flops, tokens
 from tests.models import causal_pairs, llama, llama_flops, lm_loss
+from tests.versions import COMPILED_FLOPS, assert_only_compiled_flops_may_lack, needs_compiled_flops
 
 X = torch.randn(4, 16, requires_grad=True)
 
@@ -24,6 +25,7 @@ def fresh_compiler():
     counters.clear()
 
 
+@needs_compiled_flops
 @pytest.mark.parametrize(
     "options",
     [
@@ -41,6 +43,7 @@ def test_every_mode(options):
     assert flops.model == flops.hardware == 12_288
 
 
+@needs_compiled_flops
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
 def test_checkpointing_inside_a_graph(backend):
     if backend == "eager" and torch.__version__ < "2.13":
@@ -55,6 +58,7 @@ def test_checkpointing_inside_a_graph(backend):
     assert (flops.model, flops.hardware) == (4 * 12_288 + 11_136, (4 * 12_288 + 11_136) * 4 / 3)
 
 
+@needs_compiled_flops
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_graph_inside_checkpointing(reentrant):
     def step(net, batch):
@@ -64,6 +68,7 @@ def test_a_graph_inside_checkpointing(reentrant):
     assert (flops.model, flops.hardware) == (12_288, 16_384)
 
 
+@needs_compiled_flops
 def test_a_replayed_graph_whose_kernels_never_reach_the_dispatcher(monkeypatch):
     """As under CUDA graphs."""
     call = CompiledFxGraph.__call__
@@ -78,12 +83,14 @@ def test_a_replayed_graph_whose_kernels_never_reach_the_dispatcher(monkeypatch):
     assert flops_of(net, lambda net, _: net(X).sum(), tokens(1, 1)).model == 12_288
 
 
+@needs_compiled_flops
 def test_llama_with_dynamic_shapes():
     widths = [12, 20, 17, 9, 25, 14, 22, 11]
     run = fit(Module(torch.compile(llama(), dynamic=True), lm_loss), [padded([w, 5, 7]) for w in widths])
     assert step_flops(run) == pytest.approx([llama_flops(3 * w, 3 * causal_pairs(w)) for w in widths], rel=M.ROTARY)
 
 
+@needs_compiled_flops
 def test_flex_attention_within_documents():
     compiled = torch.compile(flex_attention)
 
@@ -103,6 +110,7 @@ def test_flex_attention_within_documents():
     assert step_flops(run) == [pairs * PAIR / 3 for pairs in (88, 88, 72, 136)]
 
 
+@needs_compiled_flops
 def test_custom_operators_inside_a_graph():
     def using(op):
         return torch.compile(lambda net, _: op(net[0](X), net[1].weight).sum())
@@ -111,6 +119,7 @@ def test_custom_operators_inside_a_graph():
     assert_absent(mlp(), using(mystery), "tests::mystery")
 
 
+@needs_compiled_flops
 def test_two_matmuls_that_max_autotune_fuses():
     """The input of a gated MLP gets the sum of two products as its gradient."""
     step = torch.compile(lambda net, _: (net[0](X) * net[1](X)).sum(), mode="max-autotune")
@@ -118,6 +127,7 @@ def test_two_matmuls_that_max_autotune_fuses():
     assert flops.model == flops.hardware == 12_288
 
 
+@needs_compiled_flops
 def test_an_unknown_operator_in_a_graph_must_be_seen_to_be_light():
     def using(name, result_shape):
         @torch.library.custom_op(f"tests::{name}", mutates_args=())
@@ -157,7 +167,9 @@ def test_the_same_graphs_are_compiled_as_without_the_callback(build, prepare, fl
         module = build()
         module.load_state_dict(copy.deepcopy(original.state_dict()))
         if watched:
-            assert step_flops(fit(prepare(module), batches)) == pytest.approx([flops] * 5, rel=M.ROTARY)
+            run = fit(prepare(module), batches)
+            assert step_flops(run) == pytest.approx([flops] * 5 if COMPILED_FLOPS else [], rel=M.ROTARY)
+            assert_only_compiled_flops_may_lack(run.warnings)
         else:
             make_trainer().fit(prepare(module), Batches(batches))
         results.append((dict(counters["stats"]), module.state_dict()))

@@ -6,6 +6,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from lightning_throughput.flops.trace.observer import Observer
 from tests.flops.test_prices import PAIR, K, Q
+from tests.versions import needs
 
 aten = torch.ops.aten
 
@@ -96,13 +97,20 @@ def test_cudnn_lstm():
 def test_low_precision_matmuls():
     a, b = empty(32, 16, dtype=torch.float8_e4m3fn), empty(8, 16, 64, dtype=torch.float8_e4m3fn)
     assert priced(aten._scaled_mm.default, self=a, mat2=b[0]) == 2 * 32 * 16 * 64
-    assert priced(aten._scaled_grouped_mm.default, self=a, mat2=b, offs=torch.arange(1, 9) * 3) == 2 * 24 * 16 * 64
     assert priced(aten._int_mm.default, self=empty(32, 16, dtype=torch.int8), mat2=b[0]) == 2 * 32 * 16 * 64
     assert (
         priced(aten._weight_int4pack_mm.default, empty(32, 64), self=empty(32, 16), mat2=empty(8)) == 2 * 32 * 16 * 64
     )
 
 
+@needs(aten, "_scaled_grouped_mm")
+def test_a_low_precision_matmul_in_groups():
+    a, b = empty(32, 16, dtype=torch.float8_e4m3fn), empty(8, 16, 64, dtype=torch.float8_e4m3fn)
+    assert priced(aten._scaled_grouped_mm.default, self=a, mat2=b, offs=torch.arange(1, 9) * 3) == 2 * 24 * 16 * 64
+
+
+@needs(aten, "_scaled_mm_v2")
+@needs(torch, "float4_e2m1fn_x2")
 def test_two_fp4_values_share_a_byte():
     a, b = empty(32, 8, dtype=torch.float4_e2m1fn_x2), empty(4, 8, 64, dtype=torch.float4_e2m1fn_x2)
     for work in (
@@ -113,6 +121,7 @@ def test_two_fp4_values_share_a_byte():
         assert (work.flops, work.bits) == (2 * 32 * 16 * 64, 4)
 
 
+@pytest.mark.skipif("dtype" not in aten.addmm.overloads(), reason="this torch's addmm takes no out_dtype")
 def test_matmuls_that_accumulate_into_another_type():
     a, b, total = empty(3, 32, 16), empty(3, 16, 64), empty(32, 64, dtype=torch.float32)
     (work,) = works_of(aten.addmm.dtype, self=total, mat1=a[0], mat2=b[0], out_dtype=torch.float32)
@@ -120,6 +129,7 @@ def test_matmuls_that_accumulate_into_another_type():
     assert priced(aten.bmm.dtype, self=a, mat2=b, out_dtype=torch.float32) == 3 * 2 * 32 * 16 * 64
 
 
+@needs(torch.ops.higher_order, "graphsafe_run_with_rng_state")
 def test_attention_inside_a_wrapper_of_the_random_state():
     observer, q = Observer(), empty(1, 2, 16, 8)
     args = (aten._scaled_dot_product_flash_attention.default, q, q, q, 0.0, True)

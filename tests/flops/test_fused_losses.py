@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.flops.observing import priced, trained, weight
+from tests.versions import needs_compiled_flops
 
 HEAD = 2 * 12 * 8 * 50  # 12 positions, 8 features, 50 classes
 
@@ -40,6 +41,7 @@ def test_only_logits_that_are_computed_again_are_recomputation(keeps_logits, sca
     assert (seen.model, seen.recomputed) == (3 * HEAD, 0 if keeps_logits else HEAD)
 
 
+@needs_compiled_flops
 def test_gradients_that_are_scaled_last_in_a_compiled_graph():
     torch.compiler.reset()
     loss = loss_function(keeps_logits=True, scales_first=False)

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from tests.flops.test_prices import mlp, needing_grad
 from tests.helpers import Module, fit, flops_of, step_flops, tokens
+from tests.versions import needs_compiled_flops
 
 
 def define(name):
@@ -93,7 +94,7 @@ def test_the_remedies_that_need_no_operator(remedy):
     assert not run.warnings and step_flops(run) == [12_288] * 4
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_compiled_flops)])
 def test_a_formula_of_zero_declares_an_operator_light(compiled):
     name = f"attention_sink_{compiled}".lower()
 

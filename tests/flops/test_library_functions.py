@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.flops.observing import linear_function, observe, priced, stand_in_function, trained, weight
+from tests.versions import needs_compiled_flops
 
 PAIR = 2 * (8 + 8) * 2  # two heads of size 8, going forward
 BOUNDS = torch.tensor([0, 4, 16], dtype=torch.int32)
@@ -179,6 +180,7 @@ def test_in_training_and_in_evaluation(name):
         assert priced(lambda: apply(**arguments)).model == forward
 
 
+@needs_compiled_flops
 def test_between_compiled_graphs():
     """These libraries keep the compiler out of their kernels."""
     path, signature, arguments, (forward, backward, _) = CASES["gated delta rule"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.flops.observing import priced, stand_in_operators, trained, weight
+from tests.versions import needs_compiled_flops
 
 BF16, FP8, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
 LINEAR = 2 * 6 * 32 * 48  # 6 rows, from 32 features to 48
@@ -15,7 +16,7 @@ def zeros(*shape, dtype=BF16):
     return torch.zeros(shape, dtype=dtype)
 
 
-@pytest.fixture(params=["eager", "compiled"])
+@pytest.fixture(params=["eager", pytest.param("compiled", marks=needs_compiled_flops)])
 def run(request):
     torch.compiler.reset()
     return (lambda work: work) if request.param == "eager" else (lambda work: torch.compile(work, fullgraph=True))
@@ -150,7 +151,9 @@ def test_flash_attention_3(run, shape, options, pairs):
     assert price_of(run, "flash_attn_3", "flash_attn_3", FLASH_3, (2, 2), *qkv, *options)[0] == pairs * PAIR
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", [None, *(pytest.param(name, marks=needs_compiled_flops) for name in ("aot_eager", "inductor"))]
+)
 def test_flash_attention_2_whose_backward_writes_into_its_arguments(backend):
     options = "bool causal, int window_size_left, int window_size_right"
     kernels = {

@@ -40,6 +40,7 @@ def test_a_sliding_window():
     assert flops_of(net, lm_loss, BATCH).model == close(llama_flops(32, 2 * causal_pairs(16, 4)))
 
 
+@pytest.mark.skipif(not M.masks_documents(), reason="this transformers lets attention cross the documents of a row")
 def test_packed_rows():
     rows = [[4, 12], [8, 8], [1, 2, 13], [16], [5, 5, 6]]
     run = fit(Module(llama(), lm_loss), [packed(row) for row in rows])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.nn.attention.flex_attention import flex_attention
 
 from lightning_throughput._torch import compiler, dispatch
 from tests.flops.observing import observe
@@ -44,6 +45,19 @@ def test_an_operator_that_compiles_for_itself():
 
     (name,) = observe(work).hidden
     assert "torch.compile" in name
+
+
+@pytest.mark.skipif(compiler.tolerates_dispatch_modes(), reason="a newer torch does not let a mode leave there")
+def test_flex_attention_makes_the_flops_absent_rather_than_too_few():
+    def step(net, batch):
+        with torch.no_grad():
+            flex_attention(*(torch.randn(1, 2, 16, 8) for _ in "qkv"))
+        return through(4, 16)(net, batch)
+
+    run = fit(Module(mlp(), step), [tokens(2, 3)] * 5)
+    (message,) = run.warnings
+    assert "torch 2.10" in message
+    assert not [key for row in run.log.rows for key in row if "flops" in key or "mfu" in key]
 
 
 def test_before_torch_2_6_nothing_is_observed(monkeypatch):

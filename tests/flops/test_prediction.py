@@ -23,7 +23,9 @@ def test_a_transformer_with_a_new_shape_at_every_step():
     shapes = [(rng.randint(1, 4), rng.randint(4, 48)) for _ in range(120)]
     run = fit(Module(llama(), lm_loss), [padded([width] + [3] * (rows - 1)) for rows, width in shapes])
     expected = [llama_flops(rows * width, rows * causal_pairs(width)) for rows, width in shapes]
-    assert step_flops(run) == pytest.approx(expected, rel=M.ROTARY)
+    # A rotary table that is a matmul costs the same for any number of rows. No fit is then exact, only within 0.1%.
+    table_flops = reference_flops(lambda: llama().model.rotary_emb(torch.zeros(1), torch.arange(4)[None]))
+    assert step_flops(run) == pytest.approx(expected, rel=1e-3 if table_flops else M.ROTARY)
     assert run.summary.observed_steps <= 10
 
 

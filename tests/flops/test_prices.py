@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from tests.helpers import Module, fit, flops_of, packed, step_flops, tokens
+from tests.versions import needs, needs_compiled_flops
 
 Q, K = torch.arange(16)[:, None], torch.arange(16)
 PAIR = 192  # 2 heads of size 8, forward and backward
@@ -61,6 +62,15 @@ def test_the_causal_flag():
 
 def test_grouped_queries():
     assert attention_flops(heads=4).model == 98_304
+
+
+def test_causal_grouped_queries_count_as_they_run():
+    """For the CPU, older torch has no fused kernel that takes them, and writes out the full square."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        attend(heads=4, is_causal=True)
+    is_written_out = any(event.name.endswith("attention_math") for event in profile.events())
+    flops = attention_flops(heads=4, is_causal=True)
+    assert (flops.model, flops.palm) == (2 * PAIR * (256 if is_written_out else 136), 2 * PAIR * 256)
 
 
 def test_a_mask_for_each_head():
@@ -127,6 +137,7 @@ def test_random_windows_and_documents_match_the_count_of_the_mask(seed):
     assert step_flops(run) == [int(mask(batch).sum()) * PAIR for batch in batches]
 
 
+@needs_compiled_flops  # it compiles for itself
 def test_flex_attention():
     window = create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < 4), None, None, 16, 16, device="cpu")
 
@@ -215,7 +226,7 @@ def test_embeddings_cost_nothing(tied):
     assert flops_of(net, lambda net, batch: net(batch["input_ids"]).sum(), tokens(2, 4)).model == 76_800
 
 
-@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=needs(torch, "_grouped_mm"))])
 def test_only_routed_experts_count(grouped):
     def step(net, batch):
         x = needing_grad(32, 16)
@@ -288,6 +299,7 @@ def test_frozen_teachers(teacher, shape, expected, without_grad):
     assert flops_of(teacher, step, tokens(1, 1)).model == expected
 
 
+@needs_compiled_flops  # it compiles for itself
 def test_the_branch_of_a_cond_that_runs():
     def step(net, batch):
         with torch.no_grad():
@@ -296,11 +308,13 @@ def test_the_branch_of_a_cond_that_runs():
     assert flops_of(mlp(), step, tokens(1, 1)).model == 4_096
 
 
+@needs(torch.optim, "Muon")
 def test_the_matmuls_of_an_optimizer_do_not_count():
     module = Module(mlp(), through(4, 16), lambda module: torch.optim.Muon(module.net.parameters()))
     assert step_flops(fit(module, [tokens(1, 1)] * 3)) == [12_288] * 3
 
 
+@needs(torch.optim, "Muon")
 def test_nor_do_they_when_the_step_calls_a_bare_optimizer():
     class Manual(Module):
         def training_step(self, batch):
@@ -325,6 +339,10 @@ def test_every_call_of_the_closure_counts():
     assert len(calls) > 2 and sum(step_flops(run)) == 12_288 * len(calls)
 
 
+@pytest.mark.skipif(
+    not torch.ops.aten._scaled_mm.default.has_kernel_for_dispatch_key(torch.DispatchKey.CPU),
+    reason="this torch has no FP8 matmul for the CPU",
+)
 def test_fp8_counts_against_its_own_peak(time):
     def step(net, batch):
         x, one = torch.ones(16, 16), torch.tensor(1.0)

@@ -14,6 +14,10 @@ from tests.flops.observing import observe, priced, trained, weight
 
 PRODUCT = 2 * 6 * 8 * 8
 
+needs_formulas_on_kernels = pytest.mark.skipif(
+    not hasattr(flop_counter, "_JITFunction"), reason="this torch's register_flop_formula takes no Triton kernel"
+)
+
 
 class JITFunction:
     def __init__(self, name, src):
@@ -57,6 +61,7 @@ def test_a_formula_on_the_operator_around_it():
     assert priced(lambda: op(torch.ones(6, 8), weight(8, 8, frozen=True))).model == PRODUCT
 
 
+@needs_formulas_on_kernels
 @pytest.mark.parametrize(
     "formula",
     [
@@ -77,6 +82,7 @@ def test_a_formula_on_the_kernel(formula):
     assert priced(work).model == PRODUCT
 
 
+@needs_formulas_on_kernels
 def test_the_trials_of_the_autotuner_do_not_count():
     kernel = matmul_kernel()
     register_flop_formula(kernel)(lambda **_: PRODUCT)
@@ -138,8 +144,13 @@ def in_a_graph(monkeypatch, kernel, call="torch.ops.higher_order.triton_kernel_w
 
 
 def test_kernels_in_a_compiled_graph(monkeypatch):
-    kernel = matmul_kernel()
     assert in_a_graph(monkeypatch, JITFunction("gate", "tl.store(out, x * y)")) == ([], PRODUCT)
+    assert in_a_graph(monkeypatch, matmul_kernel())[0] == ["the Triton kernel tiled"]
+
+
+@needs_formulas_on_kernels
+def test_a_formula_on_a_kernel_in_a_compiled_graph(monkeypatch):
+    kernel = matmul_kernel()
     assert in_a_graph(monkeypatch, kernel)[0] == ["the Triton kernel tiled"]
     register_flop_formula(kernel)(lambda a, b, **_: 2 * a[0] * a[1] * b[1])
     assert in_a_graph(monkeypatch, kernel) == ([], 2 * PRODUCT)
