@@ -7,7 +7,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from lightning_throughput.report.summary import RunSummary
 from lightning_throughput.report.text import account_of, causes_of, units_with_rates
-from lightning_throughput.report.wording import LOSSES, number, shortened, spoken
+from lightning_throughput.report.wording import ACCOUNT_ROWS, layer_name, number, shortened, spoken
 from lightning_throughput.units import rate_key
 
 # Pauses in greys, waiting in reds and purples, waste in oranges, overheads in greens, and arithmetic in blues.
@@ -56,7 +56,7 @@ def _draw_account(axes: Any, runs: dict[str, RunSummary]) -> None:
     for key in causes_of(runs.values()):
         shares = [account_of(summary).get(key, 0) for summary in runs.values()]
         if max(shares) >= 0.005:
-            label = LOSSES.get(key, key)
+            label = ACCOUNT_ROWS.get(key, key)
             bars = axes.barh(list(runs), shares, left=starts, color=_COLOURS.get(key), label=label, edgecolor="white")
             labels = [f"{share:.0%}" if share >= 0.035 else "" for share in shares]
             axes.bar_label(bars, labels, label_type="center", color="black" if key in _PALE else "white", size=13)
@@ -78,7 +78,8 @@ def _draw_layers(axes: Any, summary: RunSummary, run_name: str | None) -> None:
     layers = [(layer, layer.share) for layer in summary.modules[:_LAYERS_SHOWN] if layer.share]
     for row, (layer, share) in enumerate(layers):
         axes.barh(row, share, height=0.3, color="#1f5fa8")
-        axes.text(0, row - 0.2, shortened(layer.name, 38), size=10, va="bottom", parse_math=False, in_layout=False)
+        name = shortened(layer_name(layer.name), 38)
+        axes.text(0, row - 0.2, name, size=10, va="bottom", parse_math=False, in_layout=False)
         mfu = "" if layer.mfu is None else f", MFU {layer.mfu:.0%}"
         axes.text(share, row, f" {share:.0%}{mfu}", size=10, va="center", in_layout=False)
     axes.set(xlim=(0, layers[0][1] * 1.7), ylim=(_LAYERS_SHOWN - 0.6, -0.7), xticks=[], yticks=[])

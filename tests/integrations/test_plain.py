@@ -3,6 +3,7 @@
 import itertools
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -166,11 +167,31 @@ def test_batches_skipped_after_a_resume_do_not_count(loop):
                 loop.step(batch)
 
 
-def test_joining_fetched_batches_gets_a_message(loop):
-    with our_warnings() as messages, loop.monitor() as monitor:
-        batches = monitor.track(data(20))
+def test_fetched_batches_that_are_joined_all_count(loop):
+    with counting(loop.monitor(), steps=10, batches=30) as monitor:
+        batches = monitor.track(data(30))
         for _ in range(10):
-            loop.step(torch.cat([next(batches), next(batches)]))
+            loop.step(torch.cat([next(batches) for _ in range(3)]))
+
+
+def test_tokens_of_joined_batches():
+    loop = Loop(llama())
+    with our_warnings() as messages, loop.monitor() as monitor:
+        batches = monitor.track([padded([8, 3]), padded([5], 8)] * 10)
+        for _ in range(10):
+            first, second = next(batches), next(batches)
+            loop.model(**{key: torch.cat([first[key], second[key]]) for key in first}).loss.backward()
+            loop.optimizer.step()
+    flops = pytest.approx(llama_flops(240, 30 * causal_pairs(8)), rel=0.01)
+    counts = {"samples": 30, "tokens": 160, "padding_tokens": 80, "loss_tokens": 130}
+    assert (monitor.summary.totals, messages) == ({"batches": 10, **counts, "flops": flops}, [])
+
+
+def test_batches_that_are_joined_along_their_rows_get_a_message(loop):
+    with our_warnings() as messages, loop.monitor() as monitor:
+        batches = monitor.track([torch.randn(4, 4)] * 20)
+        for _ in range(10):
+            loop.step(torch.cat([next(batches), next(batches)], dim=1))
     assert ["track the joined batches" in message for message in messages] == [True]
 
 
@@ -374,6 +395,15 @@ def test_fabrics_loggers_get_the_rows_and_the_summary(loop):
     assert RunSummary.load(fabric.logger.log_dir).totals["samples"] == 16
     with open(f"{fabric.logger.log_dir}/metrics.csv") as file:
         assert "seen/samples" in file.readline()
+
+
+@pytest.mark.parametrize(("save_dir", "files"), [(".", []), ("logs", ["logs/throughput_summary.json"])])
+def test_fabrics_loggers_leave_no_file_in_the_working_directory(loop, save_dir, files):
+    logger = type("Tracker", (Rows,), {"save_dir": save_dir})()
+    with counting(loop.monitor(log=L.Fabric(loggers=logger).log_dict), steps=4, batches=4) as monitor:
+        for batch in monitor.track(data(4)):
+            loop.step(batch)
+    assert [path.as_posix() for path in Path().rglob("*.json")] == files
 
 
 def test_fabrics_save_is_a_pause_and_takes_the_monitors_state(loop, time):

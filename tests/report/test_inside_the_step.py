@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_throughput import RunSummary
 from lightning_throughput.profiling import clocks
+from lightning_throughput.report.compare import compare
 from tests.helpers import Batches, Module, fit, make_trainer, padded
 from tests.models import llama, lm_loss
 from tests.report.simulated import MATMUL_FLOPS, SIDE, TENSOR_BYTES, Call, causes, forward, linear, sandwich, train
@@ -107,6 +108,16 @@ def test_kinds_repeats_the_loss_and_the_steps_own_code(cpu):
     kinds = {"matmul": 11, "attention": 3, "convolution": 4, "memory_bound": 7, "host": 0}
     assert {kind: 25 * share for kind, share in summary.compute.items()} == approx(kinds)
     assert sum(kind.flops for kind in summary.kinds) == summary.totals["flops"] / 20
+
+
+def test_code_outside_any_layer_is_called_so(cpu):
+    def summary(seconds):
+        return train(cpu, Module(sandwich(), lambda net, batch: net(batch).exp().sum()), {"exp": seconds}).summary
+
+    slow, fast = summary(15), summary(5)
+    assert "code outside any layer 75.0%" in " ".join(str(slow).split())
+    assert "code outside any layer 15 s 5 s" in " ".join(compare({"slow": slow, "fast": fast}).split())
+    assert slow.modules[0].name == "(step)"  # as stored files have it
 
 
 def test_python_in_a_layer_that_has_no_operator(cpu):
@@ -218,7 +229,7 @@ def test_a_host_bound_step_is_told_without_a_timed_one(gpu):
 
 def test_the_host_waits_for_the_device_once_for_the_timed_step(gpu):
     train(gpu, sandwich(), steps=40)
-    assert gpu.waits == [13 * 5, 40 * 5]
+    assert gpu.waits == [13 * 5, 39 * 5, 40 * 5]  # the last two are the log step's
 
 
 @pytest.mark.parametrize(
@@ -287,7 +298,7 @@ def test_an_exception_in_the_timed_step_leaves_nothing_behind():
         "profiling.operators.bytes_touched",
         "profiling.timer.add_timings",
         "engine.loaders.describe",
-        "integrations.lightning.run.section_for",
+        "integrations.lightning.actions._section_for",
         "report.findings.small_batch._loop_seconds",
     ],
 )
