@@ -1,6 +1,7 @@
 """What is particular to the Trainer of transformers."""
 
 import pytest
+import torch
 import transformers as T
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -8,19 +9,27 @@ from lightning_throughput import RunSummary, ThroughputMFUCallback, Transformers
 from tests.helpers import PEAK, our_warnings
 from tests.integrations.loops import BATCH_SIZE, LENGTHS, Job, JobTrainer, hand_count, rows
 from tests.models import llama
+from tests.versions import COMPILED_FLOPS
 
 
 def measuring(**options):
     return TransformersCallback(**{"peak_flops": PEAK, "verbose": False, **options})
 
 
-def test_the_stock_trainer_logs_our_figures_on_its_own_rows(tmp_path):
+@pytest.fixture
+def trusted_checkpoints(monkeypatch):
+    """Older transformers cannot otherwise load its own random state under torch 2.6, even without us."""
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+
+
+@pytest.mark.parametrize("accumulate", [4, 5], ids=["whole steps", "a short last step"])  # of 12 batches an epoch
+def test_the_stock_trainer_logs_our_figures_on_its_own_rows(tmp_path, accumulate):
     callback = measuring()
     arguments = T.TrainingArguments(
         "out",
         use_cpu=True,
         per_device_train_batch_size=BATCH_SIZE,
-        gradient_accumulation_steps=5,  # so the last step of an epoch is short
+        gradient_accumulation_steps=accumulate,
         num_train_epochs=2,
         logging_steps=4,
         report_to=["tensorboard"],
@@ -28,13 +37,16 @@ def test_the_stock_trainer_logs_our_figures_on_its_own_rows(tmp_path):
     )
     trainer = T.Trainer(llama(), arguments, train_dataset=rows(), callbacks=[callback])
     result = trainer.train()
+    if trainer.state.max_steps == 4:
+        pytest.skip("this transformers takes no short step at the end of an epoch")
+    samples = 24 + BATCH_SIZE * accumulate  # an epoch and a step
     assert RunSummary.load("out").totals == callback.summary.totals == {"batches": 6, **hand_count(LENGTHS * 2)}
     logged, closing = trainer.state.log_history
-    assert (logged["step"], logged["seen/samples"], "loss" in logged) == (4, 24 + 10, True)
+    assert (logged["step"], logged["seen/samples"], "loss" in logged) == (4, samples, True)
     assert (closing["step"], closing["seen/samples"], "train_loss" in closing) == (6, 48, True)
     assert not [key for key in result.metrics if "/" in key]
     events = EventAccumulator(str(next(tmp_path.rglob("events.out.*")).parent)).Reload()
-    assert [(event.step, event.value) for event in events.Scalars("train/seen/samples")] == [(4, 34), (6, 48)]
+    assert [(event.step, event.value) for event in events.Scalars("train/seen/samples")] == [(4, samples), (6, 48)]
 
 
 @pytest.mark.parametrize(
@@ -55,7 +67,7 @@ def test_rows_come_when_the_trainer_logs(arguments, options, steps):
 
 
 @pytest.mark.parametrize("restores_callbacks", [False, True])
-def test_totals_survive_a_resume(restores_callbacks):
+def test_totals_survive_a_resume(trusted_checkpoints, restores_callbacks):
     JobTrainer(Job(log_every=50), measuring(), save_strategy="steps", save_steps=5).train()
     callback = measuring()
     trainer = JobTrainer(Job(), callback, restore_callback_states_from_checkpoint=restores_callbacks)
@@ -65,13 +77,35 @@ def test_totals_survive_a_resume(restores_callbacks):
     assert (callback.summary.steps, messages) == (7, [])
 
 
-def test_a_checkpoint_saved_without_us_gets_a_message():
+def test_a_checkpoint_saved_without_us_gets_a_message(trusted_checkpoints):
     JobTrainer(Job(), save_strategy="steps", save_steps=8).train()
     callback = measuring()
     with our_warnings() as messages:
         JobTrainer(Job(), callback).train(resume_from_checkpoint="out/checkpoint-8")
     assert callback.summary.totals["samples"] == 8
     assert ["Totals start here" in message for message in messages] == [True]
+
+
+def test_data_wait_is_seen_after_a_resume(trusted_checkpoints, time):
+    """The Trainer then skips batches, with a new loader."""
+    JobTrainer(Job(), measuring(), save_strategy="steps", save_steps=2).train()
+    job = Job(on_fetch=lambda: time.spend(1), on_forward=lambda _: time.spend(3))
+    trainer = JobTrainer(job, measuring())
+    trainer.train(resume_from_checkpoint="out/checkpoint-2")
+    row = next(row for row in trainer.state.log_history if row["step"] == 8)
+    assert (row["time/step_sec"], row["time/data_wait_fraction"]) == (4, 0.25)
+
+
+def test_a_failure_of_the_loader_ends_the_run():
+    fetches, backward = iter(range(5, -1, -1)), torch.autograd.backward
+    callback = measuring()
+    trainer = JobTrainer(Job(on_fetch=lambda: 1 / next(fetches)), callback)
+    loader_class = type(trainer.get_train_dataloader())
+    iterate = loader_class.__iter__
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert callback.summary.totals["samples"] == 8  # the sixth fetch fails, and the loader is one batch ahead
+    assert (torch.autograd.backward, loader_class.__iter__) == (backward, iterate)
 
 
 def test_a_save_is_a_pause(time, monkeypatch):
@@ -131,7 +165,10 @@ def test_a_second_callback_does_nothing():
 def test_the_trainers_wrappers_change_no_total(arguments):
     callback = measuring()
     JobTrainer(Job(), callback, **arguments).train()
-    assert callback.summary.totals == {"batches": 12, **hand_count()}
+    expected = {"batches": 12, **hand_count()}
+    if "torch_compile_backend" in arguments and not COMPILED_FLOPS:
+        expected["flops"] = None
+    assert callback.summary.totals == expected
 
 
 def test_the_lightning_callback_names_the_right_class():

@@ -52,7 +52,10 @@ class Run(BaseRun):
 
         follow_backward(self._backward, self._patches)
         wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
-        wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        if hasattr(trainer, "get_batch_samples"):
+            wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        else:
+            wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch_over_bare_loader)
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
         wrap(trainer, "log", self._log)
@@ -66,7 +69,8 @@ class Run(BaseRun):
         else:
             wrap(trainer.callback_handler, "call_event", self._finish_on_failure)
             for name in _PARTS_OF_AN_EPOCH:
-                wrap(trainer, name, self._finish_on_failure)
+                if hasattr(trainer, name):
+                    wrap(trainer, name, self._finish_on_failure)
 
     def _finish_on_failure(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -88,6 +92,33 @@ class Run(BaseRun):
         """Only the fetches are data wait. The Trainer goes on to count labels, and waits there for the other ranks."""
         self.tracker.enter(Phase.OTHER)
         return get(_Fetches(batches, partial(self._during, Phase.DATA_WAIT, next)), *args, **kwargs)
+
+    def _begin_epoch_over_bare_loader(self, call_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        control = call_callbacks(*args, **kwargs)
+        self.messages.attempt("Following the Trainer's loader", self._follow_next_iterator)
+        return control
+
+    def _follow_next_iterator(self) -> None:
+        """transformers 4.45 loops over the loader itself, or over a copy after a resume. Only their class reaches both.
+
+        The epoch's iterator is the next to be made, so the class is changed only until then.
+        """
+        loader_class = type(self._trainer.callback_handler.train_dataloader)
+        make_iterator, until_called = loader_class.__iter__, Patches()
+
+        def iterate(loader: Any) -> Iterator[Any]:
+            until_called.undo()
+            batches = self._finish_on_failure(make_iterator, loader)
+            self.tracker.enter(Phase.OTHER)
+            return self._fetch_all(batches)
+
+        until_called.replace(loader_class, "__iter__", iterate)
+        self._patches.on_undo(until_called.undo)
+
+    def _fetch_all(self, batches: Iterator[Any]) -> Iterator[Any]:
+        end = object()  # or else StopIteration would pass for a failure
+        while (batch := self._finish_on_failure(self._during, Phase.DATA_WAIT, next, batches, end)) is not end:
+            yield batch
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A batch counts when it runs, not when it is fetched."""
