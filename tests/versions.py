@@ -11,7 +11,7 @@ needs_fsdp2_on_cpu = pytest.mark.skipif(not FSDP2_ON_CPU, reason="this torch's F
 
 
 def needs(owner, name):
-    return pytest.mark.skipif(not hasattr(owner, name), reason=f"{owner.__name__} has no {name} in this release")
+    return pytest.mark.skipif(not hasattr(owner, name), reason=f"this torch has no {name}")
 
 
 def assert_only_compiled_flops_may_lack(messages):

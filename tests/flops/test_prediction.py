@@ -26,7 +26,7 @@ def test_a_transformer_with_a_new_shape_at_every_step():
     # A rotary table that is a matmul costs the same for any number of rows. No fit is then exact, only within 0.1%.
     table_flops = reference_flops(lambda: llama().model.rotary_emb(torch.zeros(1), torch.arange(4)[None]))
     assert step_flops(run) == pytest.approx(expected, rel=1e-3 if table_flops else M.ROTARY)
-    assert run.summary.observed_steps <= 10
+    assert run.summary.observed_steps <= (11 if table_flops else 10)
 
 
 def test_a_window_that_only_the_longer_batches_reach():

@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_throughput import Monitor, TransformersCallback
 from lightning_throughput.hardware.machine import Machine
 from tests.helpers import PEAK, our_warnings
-from tests.integrations.loops import LOOPS, Job, JobTrainer, train
+from tests.integrations.loops import LOOPS, Job, JobTrainer, nothing, train
 from tests.integrations.test_plain import Loop, data, net
+from tests.versions import FSDP2_ON_CPU
 
 
 class Impatient(Machine):
@@ -108,7 +109,7 @@ def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=90))
     scenarios = {loop: lambda loop=loop: same_job(loop) for loop in LOOPS}
     scenarios |= {
-        "fsdp2": fsdp2,
+        "fsdp2": fsdp2 if FSDP2_ON_CPU else nothing,
         "given mesh": lambda: tensor_parallel(("dp", "tp"), gives_mesh=True),
         "named mesh": lambda: tensor_parallel(("tp",), gives_mesh=False),
         "unnamed mesh": lambda: tensor_parallel(None, gives_mesh=False),

@@ -15,6 +15,7 @@ from torch import nn
 from lightning_throughput import Monitor, RunSummary, ThroughputMFUCallback
 from tests.helpers import PEAK, Rows, our_warnings, padded
 from tests.models import causal_pairs, llama, llama_flops
+from tests.versions import COMPILED_FLOPS, assert_only_compiled_flops_may_lack, needs
 
 # A batch is 4 rows through two 8 x 8 matrices. The first passes no gradient to its input.
 PASS = 2 * 4 * 8 * 8
@@ -238,6 +239,7 @@ def test_a_closure_is_the_models_work(loop):
             loop.optimizer.step(lambda batch=batch: loop.backward(batch))
 
 
+@needs(torch.optim, "Muon")
 def test_the_optimizers_matmuls_are_not():
     loop = Loop(nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)), torch.optim.Muon)
     with counting(loop.monitor(), steps=4, batches=4) as monitor:
@@ -375,15 +377,32 @@ def test_compiled_graphs_are_as_without_us(what):
         else:
             loop.optimizer.step = torch.compile(loop.optimizer.step, backend=backend)
         if is_measured:
-            with counting(loop.monitor(), steps=5, batches=5) as monitor:
+            with our_warnings() as messages, loop.monitor() as monitor:
                 for batch in monitor.track(data(5)):
                     loop.step(batch)
+            flops = 5 * FLOPS if COMPILED_FLOPS else None
+            assert monitor.summary.totals == {"batches": 5, "samples": 20, "flops": flops}
+            assert_only_compiled_flops_may_lack(messages)
         else:
             for batch in data(5):
                 loop.step(batch)
         return graphs
 
     assert graphs_of(True) == graphs_of(False) != []
+
+
+def test_a_compiled_optimizer_with_a_closure_is_not_compiled_at_each_step(loop):
+    torch.compiler.reset()
+    step, frames = torch.compile(loop.optimizer.step, backend="eager"), []
+
+    def closure():
+        loop.model(torch.ones(4, 8)).sum().backward()
+
+    with our_warnings(), loop.monitor() as monitor:
+        for _ in monitor.track(data(6)):
+            step(closure)
+            frames.append(torch._dynamo.utils.counters["frames"]["total"])
+    assert frames[2] == frames[5]
 
 
 def test_fabrics_loggers_get_the_rows_and_the_summary(loop):

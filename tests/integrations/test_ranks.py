@@ -11,6 +11,7 @@ from tests.distributed.launch import TIME_OUT, free_port
 from tests.helpers import ROOT
 from tests.integrations.loops import LENGTHS, LOOPS, hand_count
 from tests.integrations.test_plain import FLOPS
+from tests.versions import needs_fsdp2_on_cpu
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +36,7 @@ def test_every_loop_gives_the_totals_of_one_rank(ranks, loop):
     assert agreed(ranks, loop) == {"batches": 6, **hand_count(LENGTHS * 2)}
 
 
+@needs_fsdp2_on_cpu
 def test_fsdp2(ranks):
     assert agreed(ranks, "fsdp2") == {"batches": 6, **hand_count()}
 
