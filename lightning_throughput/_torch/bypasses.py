@@ -34,11 +34,12 @@ def _patch_torch(patches: Patches) -> None:
     patches.replace(CompiledFxGraph, "__call__", _reporting_graph(CompiledFxGraph.__call__))
     patches.replace(torch.Tensor, "__new__", staticmethod(_unwatched_new(torch.Tensor.__new__)))
     patches.replace(torch.cuda.CUDAGraph, "replay", _reporting_replay(torch.cuda.CUDAGraph.replay))
-    # Before torch 2.14, `Function.apply` is Python that calls its base's, so aliases such as `swiglu = SwiGLU.apply`
-    # pass through that too. Since then it is native, and an alias that was made before the step is not seen.
-    is_native = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
-    owner = torch.autograd.Function if is_native else _SingleLevelFunction
-    patches.replace(owner, "apply", classmethod(_reported_apply))
+    # Aliases such as `swiglu = SwiGLU.apply` must be seen too. Before torch 2.14, `Function.apply` is Python that calls
+    # its base's. Since then it is native, and the first Python that it calls makes the node.
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        patches.replace(_SingleLevelFunction, "apply", classmethod(_reported_apply))
+    else:
+        patches.replace(BackwardCFunction, "__init__", _report_coming_forward)
     patches.replace(BackwardCFunction, "apply", _reporting_backward(BackwardCFunction.apply))
     if hasattr(BackwardCFunction, "apply_boxed"):
         patches.replace(BackwardCFunction, "apply_boxed", _reporting_backward(BackwardCFunction.apply_boxed))
@@ -109,6 +110,31 @@ def _reported_apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return out
     finally:
         _tell(mode.listener.forward_ended, out)
+
+
+def _report_coming_forward(node: Any) -> None:
+    """The node's `forward` is looked up next. It is replaced only until then, or the compiler's guards would see it."""
+    mode = _listening(mode_on_stack())
+    function: Any = autograd.function_of(node)
+    if mode is None or function is None or not issubclass(function, torch.autograd.Function):
+        return
+    forward, had_grad, until_called = function.forward, torch.is_grad_enabled(), Patches()
+
+    def reported_forward(*args: Any, **kwargs: Any) -> Any:
+        until_called.undo()
+        if mode_on_stack() is not mode:  # another thread came first
+            return forward(*args, **kwargs)
+        inputs = args[1:] if args and args[0] is node else args  # with `setup_context`, it takes no context
+        with torch.set_grad_enabled(had_grad):
+            _tell(mode.listener.forward_began, function, inputs, kwargs)
+        out = None
+        try:
+            out = forward(*args, **kwargs)
+            return out
+        finally:
+            _tell(mode.listener.forward_ended, out, node)
+
+    until_called.replace(function, "forward", staticmethod(reported_forward))
 
 
 def _reporting_backward(apply: Callable[..., Any]) -> Callable[..., Any]:

@@ -27,8 +27,11 @@ class Listener(Protocol):
 
     def forward_began(self, function: type, args: Any, kwargs: Any) -> None: ...
 
-    def forward_ended(self, out: Any) -> None:
-        """`out` is None if the `autograd.Function` raised, as it does when checkpointing has recomputed enough."""
+    def forward_ended(self, out: Any, node: Any = None) -> None:
+        """`out` is None if the `autograd.Function` raised, as it does when checkpointing has recomputed enough.
+
+        Its `node` is given if the outputs do not yet lead to it.
+        """
 
     def backward_began(self, node: Any) -> None: ...
 

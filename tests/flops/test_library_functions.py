@@ -180,6 +180,18 @@ def test_in_training_and_in_evaluation(name):
         assert priced(lambda: apply(**arguments)).model == forward
 
 
+def test_a_function_that_is_called_through_an_alias():
+    class GroupedGemm(torch.autograd.Function):
+        __module__ = "grouped_gemm.ops"
+        forward = staticmethod(lambda context, a, b, batch_sizes, trans_b: torch.empty(6, 5))
+        backward = staticmethod(lambda context, gradient: (torch.empty(6, 4), torch.empty(8, 4, 5), None, None))
+
+    apply, before = GroupedGemm.apply, dict(vars(GroupedGemm))
+    seen = priced(lambda: apply(trained(6, 4), weight(8, 4, 5), None, False).sum().backward())
+    assert seen.model == 3 * 2 * 6 * 4 * 5
+    assert dict(vars(GroupedGemm)) == before
+
+
 @needs_compiled_flops
 def test_between_compiled_graphs():
     """These libraries keep the compiler out of their kernels."""

@@ -113,15 +113,15 @@ class Audit:
         self._record(passes.forward, call.rerun)
         self._settle(call)
 
-    def close_forward(self, outputs: list[torch.Tensor] | None) -> None:
+    def close_forward(self, outputs: list[torch.Tensor] | None, own_node: Any) -> None:
         call = self.running().pop()
         for outer in self.running():
             outer.storages.update(map(operators.storage_of, outputs or ()))
         if not call.is_checked:
             return
         owed = call.owed if call.has_formula else self._check_forward(call, outputs)
-        for output in outputs or ():
-            node: Any = output.grad_fn
+        nodes: list[Any] = [output.grad_fn for output in outputs or ()] if own_node is None else [own_node]
+        for node in nodes:
             if autograd.function_of(node) is call.function:
                 node.metadata[_OWED] = owed
 

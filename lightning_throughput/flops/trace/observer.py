@@ -129,8 +129,8 @@ class Observer:
                 self._audit.price_by_formula(call, passes)
 
     @_never_raises
-    def forward_ended(self, out: Any) -> None:
-        self._audit.close_forward(None if out is None else operators.tensors_in(out))
+    def forward_ended(self, out: Any, node: Any = None) -> None:
+        self._audit.close_forward(None if out is None else operators.tensors_in(out), node)
 
     @_never_raises
     def backward_began(self, node: Any) -> None:
