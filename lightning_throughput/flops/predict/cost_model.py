@@ -26,6 +26,7 @@ _SAMPLES_TO_TRUST_STRIDES = 8  # with fewer, several strides fit
 _SAMPLES_TO_SETTLE = 10  # after this many we stop hoping for an exact fit, and take the best one
 _WANTED_STANDARD_ERROR = 0.005  # of the mean of a random cost, so that the total is within 1%
 _LOOKS_AFTER_A_CHANGE = 3  # to tell a new level from noise
+_COSTS_TO_SHOW_A_DRIFT = 6  # random ones come in order once in 360 times
 _SIMILAR_ACTIVITY = 0.25
 _MAX_SAMPLES = 128
 # A row this much longer than any observed may reach a sliding window, or leave an inexact fit behind.
@@ -63,6 +64,11 @@ class CostModel:
         if not self.samples or self._formula(self.view).is_exact:
             return 0.0
         return self._formula(self.view).error
+
+    @property
+    def standard_error(self) -> float:
+        """Of the mean cost, as a share of it."""
+        return self.spread / math.sqrt(len(self.samples) or 1)
 
     @property
     def wants_documents(self) -> bool:
@@ -158,14 +164,14 @@ class CostModel:
     def _miss(self, sample: Sample, twins: list[Sample]) -> float:
         if not self.samples:
             return math.inf
-        expected = _mean_cost(twins).model if twins else self.guess(sample.step).flops
+        expected = _expected_cost(twins).model if twins else self.guess(sample.step).flops
         return abs(expected - sample.rows.cost.model) / max(sample.rows.cost.model, 1)
 
     def _is_trusted(self) -> bool:
         """Whether the formula can be used for new shapes without observing them."""
         formula, count, last_misses = self._formula(self.view), len(self.samples), self._misses[-_FORETOLD_TO_TRUST:]
         if self._is_noisy or (count >= _SAMPLES_TO_SETTLE and not formula.is_exact):
-            return count >= _SAMPLES_TO_SETTLE and formula.error / math.sqrt(count) <= _WANTED_STANDARD_ERROR
+            return count >= _SAMPLES_TO_SETTLE and self.standard_error <= _WANTED_STANDARD_ERROR
         if len(last_misses) < _FORETOLD_TO_TRUST:
             return False
         if count >= _SAMPLES_TO_SETTLE:
@@ -187,7 +193,9 @@ class CostModel:
 
     def _explain(self, view: View, step: StepShape) -> Prediction:
         if twins := self._twins(view, step):
-            return Prediction(_mean_cost(twins), not self._looks_owed and (not self._is_noisy or self._is_trusted()))
+            return Prediction(
+                _expected_cost(twins), not self._looks_owed and (not self._is_noisy or self._is_trusted())
+            )
         formula = self._formula(view)
         if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
             return Prediction(Cost(0, 0), True)  # the step was skipped
@@ -237,5 +245,9 @@ def _same_activity(first: int | None, second: int | None) -> bool:
     return first is None or second is None or math.isclose(first, second, rel_tol=SAME_ACTIVITY)
 
 
-def _mean_cost(samples: list[Sample]) -> Cost:
-    return Cost._make(map(fmean, zip(*(sample.rows.cost for sample in samples))))
+def _expected_cost(twins: list[Sample]) -> Cost:
+    """Their mean, or the last if the cost drifts one way, as that of a queue that fills does."""
+    flops = [twin.rows.cost.model for twin in twins]
+    if len(set(flops)) >= _COSTS_TO_SHOW_A_DRIFT and flops in (sorted(flops), sorted(flops, reverse=True)):
+        return twins[-1].rows.cost
+    return Cost._make(map(fmean, zip(*(twin.rows.cost for twin in twins))))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from lightning_throughput._torch import autograd, dispatch
+from lightning_throughput._torch import autograd, compiler, dispatch
 from lightning_throughput.counting.fields import Batch, Signature
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.witness import ObservedAttention
@@ -34,6 +34,7 @@ _REMEDY = "pass flops= or flops_per_token="
 _FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
 _MAX_SETTLED_SHAPES = 1024
+_ERROR_WORTH_A_MESSAGE = 0.01
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
 
@@ -149,6 +150,11 @@ class Predictor:
             self._watching.undo()
         self.probes.stop()
 
+    @property
+    def was_skipped(self) -> bool:
+        """After `stop`. Compiled code may have run layers without their probes, and then backward tells."""
+        return not self.probes.calls and not (self.backwards and compiler.is_in_use())
+
     def observed_attention(self) -> ObservedAttention:
         """After `stop`, if the micro-batch was observed."""
         assert self.observer
@@ -188,10 +194,21 @@ class Predictor:
     def total_flops(self) -> float:
         return math.nan if self.is_blind else self.total.value()
 
-    def report_unexplained_steps(self) -> None:
-        if not self.is_blind and math.isnan(self.total.value()):
+    def report_doubts(self) -> None:
+        """At the end of a run."""
+        if self.is_blind:
+            return
+        if math.isnan(self.total.value()):
             cause = f"{self.total.unexplained} batches did work that no observed one explains. To count it, {_REMEDY}"
             self._messages.say("The total of FLOPs is absent", cause)
+            return
+        error = max((model.standard_error for model in self._cost_models.values()), default=0.0)
+        if error > _ERROR_WORTH_A_MESSAGE and self.schedule.batches > 2 * self.schedule.observed:
+            self._messages.say(
+                "FLOPs and MFU are estimates",
+                f"a step's work varies in a way that no layer's input shows, so they may be {2 * error:.0%} off. "
+                f"For exact ones, {_REMEDY}",
+            )
 
     def observations(self, steps: int) -> Observations:
         spread = max((model.spread for model in self._cost_models.values()), default=0.0)
@@ -239,7 +256,7 @@ class Predictor:
         if not self.is_blind:
             prediction = plan.model.predict(self._view, step)
             if not prediction.is_settled:
-                self.schedule.note_unusual_batch()
+                self.schedule.note_unusual_batch(has_flops=prediction.cost is not None)
                 return estimate
             estimate.cost = prediction.cost
         if plan.is_reusable and not (new_work or has_grown or compiled):
