@@ -18,6 +18,7 @@ from lightning_throughput.report.compare import compare
 from tests.helpers import Batches, Module, fit, make_trainer, padded
 from tests.models import llama, lm_loss
 from tests.report.simulated import MATMUL_FLOPS, SIDE, TENSOR_BYTES, Call, causes, forward, linear, sandwich, train
+from tests.versions import COMPILED_FLOPS
 
 approx = pytest.approx
 
@@ -270,6 +271,11 @@ def test_a_hook_that_the_queue_hides_is_no_finding(gpu):
 # Training is untouched
 
 
+def global_hooks():
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global_{kind}_hooks")]
+
+
 def test_the_timed_step_changes_no_weight_and_leaves_nothing_behind():
     batches = [padded([8, 5])] * 16
     plain = Module(llama(), lm_loss)
@@ -278,7 +284,7 @@ def test_the_timed_step_changes_no_weight_and_leaves_nothing_behind():
     summary = fit(watched, batches).summary
     assert "net.model.layers.*.mlp.up_proj" in by_name(summary)
     assert all(map(torch.equal, plain.parameters(), watched.parameters()))
-    assert not nn.modules.module._has_any_global_hook() and gc.callbacks == callbacks
+    assert not global_hooks() and gc.callbacks == callbacks
     assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
 
 
@@ -286,7 +292,7 @@ def test_an_exception_in_the_timed_step_leaves_nothing_behind():
     module = Module(sandwich(), lambda net, batch: forward(net, batch) * (1 / (13 - module.global_step)))
     with pytest.raises(ZeroDivisionError):
         fit(module, [torch.ones(2, SIDE)] * 16)
-    assert not nn.modules.module._has_any_global_hook()
+    assert not global_hooks()
     assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
 
 
@@ -318,7 +324,8 @@ def test_a_compiled_graph_is_one_record_and_is_not_compiled_again():
     )
     summary = fit(module, [torch.ones(SIDE, SIDE)] * 16, others=[counter]).summary
     assert len(set(graphs)) == 1 and summary.breakdown["compile"] == 0
-    assert {layer.name: layer.flops for layer in summary.modules if layer.flops} == {"net": 5 * MATMUL_FLOPS}
+    expected = {"net": 5 * MATMUL_FLOPS} if COMPILED_FLOPS else {}
+    assert {layer.name: layer.flops for layer in summary.modules if layer.flops} == expected
 
 
 @pytest.mark.skipif(not hasattr(clocks, "resource"), reason="needs Linux")

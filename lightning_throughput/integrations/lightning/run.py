@@ -212,19 +212,19 @@ class Run(BaseRun):
         return output
 
     def _optimizer_step(self, step: Callable[..., Any], optimizer: Any, closure: Any, *args: Any, **kwargs: Any) -> Any:
-        """The closure is the model's, however often the optimizer calls it."""
-
-        def model() -> Any:
-            self.tracker.enter(FORWARD)
-            loss = closure()
-            self.tracker.enter(OPTIMIZER)
-            return loss
-
         try:
-            return step(optimizer, model, *args, **kwargs)
+            # Given a new function at each step, torch 2.6 would compile the optimizer again each time.
+            return step(optimizer, partial(self._run_closure, closure), *args, **kwargs)
         finally:
             if not self._module.automatic_optimization:
                 self.tracker.enter(FORWARD)
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        """The closure is the model's, however often the optimizer calls it."""
+        self.tracker.enter(FORWARD)
+        loss = closure()
+        self.tracker.enter(OPTIMIZER)
+        return loss
 
     # Pauses
 

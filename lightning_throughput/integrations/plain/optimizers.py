@@ -1,6 +1,7 @@
 """Tells when a loop's optimizers step."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -84,15 +85,15 @@ class Optimizers:
         return around
 
     def _followed(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Given a new function at each step, torch 2.6 would compile the optimizer again each time."""
+        return partial(self._run_closure, closure)
+
+    def _run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The closure is the model's, however often the optimizer calls it."""
-
-        def model(*args: Any, **kwargs: Any) -> Any:
-            self._listener.closure_began()
-            loss = closure(*args, **kwargs)
-            self._listener.optimizer_began()
-            return loss
-
-        return model
+        self._listener.closure_began()
+        loss = closure(*args, **kwargs)
+        self._listener.optimizer_began()
+        return loss
 
 
 def _innermost(optimizer: Any) -> Any:
