@@ -5,6 +5,7 @@ import torch
 
 from lightning_throughput import ThroughputMFUCallback
 from tests.helpers import FakeTime
+from tests.simulated import Cpu, Gpu
 
 
 def pytest_collection_modifyitems(items):
@@ -30,3 +31,19 @@ def time(monkeypatch):
     fake = FakeTime()
     monkeypatch.setattr(ThroughputMFUCallback, "machine", fake)
     return fake
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    machine = Cpu()
+    monkeypatch.setattr(ThroughputMFUCallback, "machine", machine)
+    return machine
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    machine = Gpu()
+    monkeypatch.setattr(torch.cuda, "Event", machine.event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    monkeypatch.setattr(ThroughputMFUCallback, "machine", machine)
+    return machine

@@ -7,75 +7,33 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_throughput import ThroughputMFUCallback
-from lightning_throughput.hardware.clock import EventClock
-from lightning_throughput.hardware.machine import Machine
 from tests.flops.test_prices import mlp, through
 from tests.helpers import PEAK, Batches, Module, fit, make_trainer, packed, padded, tokens
 from tests.models import llama, lm_loss
 
 
-class Gpu(Machine):
-    """The host queues work and runs ahead, by three seconds of it at most."""
-
-    def __init__(self):
-        self.host = self.busy_until = 0.0
-        self.waits, self.events = [], 0
-
-    def clock(self, device):
-        return EventClock(device)
-
-    def run_on_host(self, seconds):
-        self.host += seconds
-
-    def launch(self, seconds):
-        self.busy_until = max(self.busy_until, self.host) + seconds
-        self.host = max(self.host + 0.01, self.busy_until - 3)
-
-    def event(gpu, enable_timing):
-        class Event:
-            def record(self, stream):
-                self.time = max(gpu.host, gpu.busy_until)
-
-            def query(self):
-                return gpu.host >= self.time
-
-            def synchronize(self):
-                gpu.waits.append(self.time)
-                gpu.host = max(gpu.host, self.time)
-
-            def elapsed_time(self, end):
-                assert self.query() and end.query(), "CUDA raises for an event that has not been reached"
-                return 1000 * (end.time - self.time)
-
-        gpu.events += 1
-        return Event()
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    fake = Gpu()
-    monkeypatch.setattr(torch.cuda, "Event", fake.event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    monkeypatch.setattr(ThroughputMFUCallback, "machine", fake)
-    return fake
+def launching(gpu, seconds):
+    """A module whose step is one kernel. The host runs ahead of the device by three of them at most."""
+    gpu.queue_length = 4
+    return Module(step=lambda net, batch: gpu.run("a kernel", seconds))
 
 
 @pytest.mark.parametrize("log_every", [1, 10])
 def test_time_is_the_devices_own(gpu, log_every):
-    run = fit(Module(step=lambda net, batch: gpu.launch(1)), [tokens(1, 1)] * 20, {"log_every_n_steps": log_every})
+    run = fit(launching(gpu, 1), [tokens(1, 1)] * 20, {"log_every_n_steps": log_every})
     rates = run.log["throughput/batches_per_sec"]
     assert rates == pytest.approx([1] * (17 if log_every == 1 else 2))
 
 
-@pytest.mark.parametrize(("loading", "idle"), [(0.5, 0), (1.99, 0.5)])
+@pytest.mark.parametrize(("loading", "idle"), [(0.5, 0), (2, 0.5)])
 def test_data_wait_is_the_time_the_device_stood_idle(gpu, loading, idle):
-    batches = Batches([tokens(1, 1)] * 20, on_fetch=lambda: gpu.run_on_host(loading))
-    run = fit(Module(step=lambda net, batch: gpu.launch(1)), batches, {"log_every_n_steps": 50})
+    batches = Batches([tokens(1, 1)] * 20, on_fetch=lambda: gpu.spend(loading))
+    run = fit(launching(gpu, 1), batches, {"log_every_n_steps": 50})
     assert run.log["time/data_wait_fraction"] == pytest.approx([idle])
 
 
 def test_the_host_waits_only_at_log_steps_and_events_are_reused(gpu):
-    fit(Module(step=lambda net, batch: gpu.launch(1)), [tokens(1, 1)] * 2000, {"log_every_n_steps": 1000})
+    fit(launching(gpu, 1), [tokens(1, 1)] * 2000, {"log_every_n_steps": 1000})
     # Before the step whose operators are timed. At a log step, for the last step to begin and then for it to end.
     assert gpu.waits == [13, 999, 1000, 1999, 2000]
     assert gpu.events < 6 * 2 * 256

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -118,14 +119,17 @@ class _Watcher(ListeningMode):
         return run
 
 
+@cache
+def _keys_of_lazy_values() -> Any:
+    keys = _C.DispatchKey
+    return _C.DispatchKeySet(keys.Conjugate) | _C.DispatchKeySet(keys.Negative) | _C.DispatchKeySet(keys.ZeroTensor)
+
+
 def _keys_restored(op: Any) -> Any:
     """A mode runs with every dispatch key above Python off, and the kernel would inherit that."""
-    included, keys = _C._dispatch_tls_local_include_set(), _C.DispatchKey
+    included = _C._dispatch_tls_local_include_set()
     if op.namespace == "aten":
-        excluded = _C._dispatch_tls_local_exclude_set()
-        return _C._ForceDispatchKeyGuard(
-            included, excluded.remove(keys.Conjugate).remove(keys.Negative).remove(keys.ZeroTensor)
-        )
+        return _C._ForceDispatchKeyGuard(included, _C._dispatch_tls_local_exclude_set() - _keys_of_lazy_values())
     with _C._RestorePythonTLSSnapshot():
         excluded = _C._dispatch_tls_local_exclude_set()
     with _C._ForceDispatchKeyGuard(included, excluded), _C._AutoDispatchBelowADInplaceOrView():

@@ -17,7 +17,7 @@ from lightning_throughput.profiling import clocks
 from lightning_throughput.report.compare import compare
 from tests.helpers import Batches, Module, fit, make_trainer, padded
 from tests.models import llama, lm_loss
-from tests.report.simulated import MATMUL_FLOPS, SIDE, TENSOR_BYTES, Call, causes, forward, linear, sandwich, train
+from tests.simulated import MATMUL_FLOPS, SIDE, TENSOR_BYTES, Call, causes, forward, linear, sandwich, train
 from tests.versions import COMPILED_FLOPS
 
 approx = pytest.approx

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_throughput.engine.monitor import Monitor
 from tests.helpers import Batches, Module, Rows, fit
-from tests.report.simulated import causes
+from tests.simulated import causes
 
 approx = pytest.approx
 BATCH = torch.zeros(2, 1)

@@ -17,7 +17,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from lightning_throughput import ThroughputMFUCallback
 from tests.distributed.launch import TIME_OUT, free_port
 from tests.helpers import ROOT, Batches, Module, Rows
-from tests.report.simulated import SIDE, Cpu, forward, sandwich, train
+from tests.simulated import SIDE, Cpu, forward, sandwich, train
 
 approx = pytest.approx
 

@@ -79,21 +79,30 @@ class Lineage:
         name, results = operators.name_of(op), operators.tensors_in(out)
         if _reads_only_the_shape(name):
             return Access(name, [], [], results, priced)
+        reads, writes = self._reads_and_writes(op, name, args, kwargs)
+        is_view = operators.is_view(op)
+        if is_view and reads and results and operators.storage_of(results[0]) != operators.storage_of(reads[0]):
+            name, is_view = "clone", False  # `to`, `reshape` and `contiguous` are views only when they can be
+        return Access(name, reads, writes, results, priced, is_view)
+
+    def _reads_and_writes(
+        self, op: Any, name: str, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         written = operators.written_arguments(op)
+        may_write_any = op.namespace == "c10d"  # whose schemas do not say
+        if not written and not may_write_any:
+            return operators.tensors_in((*args, *kwargs.values())), []
         reads, writes = [], []
         for key, value in (*enumerate(args), *kwargs.items()):
             tensors = operators.tensors_in(value)
-            if key in written or key in written.values() or op.namespace == "c10d":  # whose schemas do not say
+            if may_write_any or key in written or key in written.values():
                 writes += tensors
                 if key == "out" or name in _OVERWRITES:
                     continue
                 if not _READS_WHAT_IT_WRITES.search(name):
                     tensors = [tensor for tensor in tensors if not self.is_blank(tensor)]
             reads += tensors
-        is_view = operators.is_view(op)
-        if is_view and reads and results and operators.storage_of(results[0]) != operators.storage_of(reads[0]):
-            name, is_view = "clone", False  # `to`, `reshape` and `contiguous` are views only when they can be
-        return Access(name, reads, writes, results, priced, is_view)
+        return reads, writes
 
     def is_blank(self, tensor: torch.Tensor) -> bool:
         return operators.storage_of(tensor) in self._blanks

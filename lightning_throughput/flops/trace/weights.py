@@ -31,11 +31,13 @@ NONE: frozenset[Weight] = frozenset()
 
 
 def is_weight_matrix(value: Any) -> bool:
+    if type(value) is torch.Tensor and value._base is None:
+        return False  # most tensors of a step, and quick to tell
     if not isinstance(value, torch.Tensor) or is_lazy(value) or value.is_nested or value.ndim < 2:
         return False
     if isinstance(value, torch.nn.Parameter):
         return _is_matrix(value) or (_is_packed(value) and value.numel() > 1)
-    return _is_matrix(value) and operators.flat_parameter_behind(value) is not None
+    return operators.flat_parameter_behind(value) is not None and _is_matrix(value)
 
 
 class Weights:
@@ -95,7 +97,8 @@ class Weights:
 
 
 def _is_matrix(tensor: torch.Tensor) -> bool:
-    return sum(size > 1 for size in tensor.shape) >= 2
+    shape = tensor.shape
+    return len(shape) - shape.count(1) - shape.count(0) >= 2
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:

@@ -38,6 +38,7 @@ class Gpu(FakeTime):
 
     def __init__(self):
         self.busy_until, self.queue, self.waits = 0.0, [], []
+        self.events = 0
 
     def clock(self, device):
         return EventClock(device)
@@ -68,6 +69,7 @@ class Gpu(FakeTime):
                 assert self.query() and end.query(), "CUDA raises for an event that has not been reached"
                 return 1000 * (end.time - self.time)
 
+        gpu.events += 1
         return Event()
 
 
