@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import pytest
 
 from lightning_throughput.integrations.integration import Integration
@@ -10,3 +13,10 @@ def time(monkeypatch):
     fake = FakeTime()
     monkeypatch.setattr(Integration, "machine", fake)
     return fake
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """transformers 4.45 passes its arguments on in environment variables, which would reach later tests."""
+    with mock.patch.dict(os.environ):
+        yield
