@@ -89,11 +89,13 @@ class Reader:
         self.has_seen_media = self.has_seen_media or layout.has_media
 
     def batch_texts(self, part: Batch, layout: Layout) -> list[Source]:
-        return [
-            Source(text, part.values, layout.is_time_first)
-            for text in layout.texts
-            if text.is_named or self.plan.roles or not self.plan.embeds_other_things
-        ]
+        plan, sources = self.plan, []
+        for text in layout.texts:
+            if not text.is_named and plan.looks_up_items:
+                text = text._replace(labels=None)
+            if text.is_named or plan.roles or not plan.embeds_other_things:
+                sources.append(Source(text, part.values, layout.is_time_first))
+        return sources
 
     def _read_by_names(self, reading: Reading, parts: Sequence[Batch], layouts: list[Layout], needs_ids: bool) -> None:
         for part, layout in zip(parts, layouts):

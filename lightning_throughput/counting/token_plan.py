@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 import numpy as np
+import torch
 
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
@@ -16,6 +17,7 @@ from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 _DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
 _MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
 _SMALLEST_VOCABULARY_IN_A_TABLE = 64
+_LARGEST_ALPHABET = 1000
 _WIDEST_TUPLE = 3  # (head, relation, tail) or (user, item), which are no sequences
 
 
@@ -37,6 +39,7 @@ class TokenPlan:
     vocabularies: set[int] = field(default_factory=set)
     pad_ids: set[int] = field(default_factory=set)
     embeds_other_things: bool = False  # such as the columns of a table
+    looks_up_items: bool = False  # so the batch's other grids of ids are items, and no labels
 
     def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
         calls = [call for call in witness.ids_calls() if not _is_auxiliary(call)]
@@ -57,11 +60,12 @@ class TokenPlan:
             if role is not Role.NONE:
                 self._note_embedding(call)
         self.roles.update({index: turns for index, turns in roles.items() if set(turns) != {Role.NONE}})
+        self.looks_up_items |= any(witness.is_only_looked_up(call.ids) for call in tokens)
         ids = tokens[0].ids
         if ids.ndim == 2 and ids.shape[0] != ids.shape[1]:
-            self.is_time_first = witness.axes.is_time_first(tuple(ids.shape)) and not _is_batch_first(
-                len(ids), fields, hints
-            )
+            runs_time_first = witness.axes.is_time_first(tuple(ids.shape))
+            self.is_time_first = runs_time_first and not _is_batch_first(len(ids), fields, hints)
+            self.is_time_first |= any(_is_transposed(ids, source) for source in batch_texts)
         self._align(snapshot.read_now(ids.T if self.is_time_first else ids), batch_texts)
 
     def calls_to_count(self, calls: list[IdsCall]) -> list[tuple[IdsCall, Role]]:
@@ -76,7 +80,7 @@ class TokenPlan:
         return counted
 
     def _note_embedding(self, call: IdsCall) -> None:
-        embedding = max(embeddings_in(call.layer), key=lambda module: vars(module)["num_embeddings"])
+        embedding = _largest_embedding(call)
         self.vocabularies.add(vars(embedding)["num_embeddings"])
         if (pad_id := vars(embedding).get("padding_idx")) is not None:
             self.pad_ids.add(pad_id)
@@ -107,6 +111,12 @@ def _is_auxiliary(call: IdsCall) -> bool:
         return False
     counts_up = any(size > 1 and (np.diff(ids, axis=axis) == 1).all() for axis, size in enumerate(ids.shape))
     return counts_up and not re.search("tok|word|wte", call.layer.name)
+
+
+def _is_transposed(ids: torch.Tensor, source: Source) -> bool:
+    if source.text.ids is None or (source.width, source.rows) != ids.shape:
+        return False
+    return np.array_equal(snapshot.read_now(source.grid_of(source.text.ids)), snapshot.read_now(ids).T)
 
 
 def _is_batch_first(rows: int, fields: list[Field], hints: Hints) -> bool:
@@ -165,9 +175,10 @@ def _roles(calls: list[IdsCall], witness: Witness, hints: Hints) -> list[Role]:
         is_last_and_scored = number == len(calls) - 1 and call.ids.numel() == head_positions
         is_in_decoder = not call.layer.is_compiled and bool(_DECODER.search(path))
         is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
+        is_a_detail = any(_is_added_to(call, other) for other in earlier[-1:]) or _spells_words(call, calls)
         if is_named_target or (earlier and has_two_sides and is_last_and_scored):
             roles.append(Role.TARGET)
-        elif any(_is_added_to(call, other) for other in earlier[-1:]):
+        elif is_a_detail or (earlier and witness.is_only_looked_up(call.ids)):
             roles.append(Role.NONE)
         else:
             roles.append(Role.TOKENS)
@@ -178,6 +189,18 @@ def _follows_another_side(earlier: list[IdsCall], call: IdsCall) -> bool:
     """A model with only a decoder is called the same way each time."""
     own_path = [caller.layer for caller in call.callers], call.layer
     return any(([caller.layer for caller in other.callers], other.layer) != own_path for other in earlier)
+
+
+def _spells_words(call: IdsCall, calls: list[IdsCall]) -> bool:
+    """Whether it has a row of characters for each token of another call."""
+    if vars(_largest_embedding(call))["num_embeddings"] > _LARGEST_ALPHABET:
+        return False
+    words = [other.ids for other in calls if other.layer is not call.layer and other.ids.ndim > 1]
+    return any(call.ids.shape[:-1] in (ids.shape, (ids.numel(),)) for ids in words)
+
+
+def _largest_embedding(call: IdsCall) -> torch.nn.Module:
+    return max(embeddings_in(call.layer), key=lambda module: vars(module)["num_embeddings"])
 
 
 def _is_added_to(call: IdsCall, other: IdsCall) -> bool:

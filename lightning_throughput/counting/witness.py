@@ -16,7 +16,8 @@ from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
 from lightning_throughput.probes.layers import Layer
 
-NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias", re.IGNORECASE)  # names of other embeddings
+# The names of other embeddings.
+NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias|time_?step", re.IGNORECASE)
 
 _VOCABULARY_PADDING = 0.05  # a head may be wider than its embedding, or narrower, by this share
 _LAYERS_AFTER_HEAD = 4  # such as a value head or an adapter
@@ -71,11 +72,14 @@ class Witness(IdsTap):
         self._widths: set[int] = set()  # of the embeddings
         self._head_calls: list[HeadCall] = []
         self._weighted_calls = 0
+        self._ids_calls_before_a_layer = 0
 
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         embeddings = embeddings_in(layer)
         if embeddings:
             self._keep_ids(layer, args, kwargs)
+        if layer.is_compiled or (layer.weights and not embeddings):
+            self._ids_calls_before_a_layer = len(self.calls)
         self._stack.append((layer, args, kwargs))
         self.called[layer.index] = layer
         if embeddings and not NOT_TOKENS.search(layer.name.rpartition(".")[2]):
@@ -123,6 +127,11 @@ class Witness(IdsTap):
         kinds = [layer.module for layer in self.called.values()]
         follows_time = self.sequence_lengths or any(isinstance(module, (nn.Conv1d, nn.Conv3d)) for module in kinds)
         return any(isinstance(module, nn.Conv2d) for module in kinds) and not follows_time
+
+    def is_only_looked_up(self, ids: torch.Tensor) -> bool:
+        """After the model's last layer, as a recommender looks up the items that it scores."""
+        before = self.calls[: self._ids_calls_before_a_layer]
+        return bool(before) and not any(call.ids is ids for call in before)
 
     def is_vocabulary(self, size: int) -> bool:
         return is_one_of(size, self._vocabularies)

@@ -265,6 +265,32 @@ def test_two_towers_count_both():
     assert counts(net, step, batch) == (2, 25, 7, None, None)
 
 
+def test_the_items_that_a_recommender_scores_are_no_tokens():
+    def step(net, batch):
+        hidden = net["mix"](net["item"](batch[0]))
+        return (hidden * (net["item"](batch[1]) - net["item"](batch[2]))).sum()
+
+    net = nn.ModuleDict({"item": nn.Embedding(100, 8, padding_idx=0), "mix": nn.Linear(8, 8)})
+    history, liked, others = (padded([8, 3], left=True)["input_ids"] for _ in range(3))
+    assert counts(net, step, (history, liked, others)) == (2, 11, 5, None, None)
+
+
+def test_the_characters_of_words_are_no_further_tokens():
+    def step(net, batch):
+        spelling = net["characters"](batch["characters"]).mean(2)
+        return cross_entropy(net["head"](net["words"](batch["input_ids"]) + spelling), batch["labels"])
+
+    net = nn.ModuleDict({"characters": nn.Embedding(100, 8), "words": nn.Embedding(100, 8), "head": nn.Linear(8, 100)})
+    assert counts(net, step, {**padded([8, 5]), "characters": ints(2, 8, 6)}) == (2, 13, 3, 13, None)
+
+
+def test_ids_that_the_model_transposes():
+    net = T.XLNetModel(T.XLNetConfig(vocab_size=100, d_model=16, n_layer=1, n_head=2, d_inner=32))
+    batch = padded([8, 5, 2])
+    del batch["labels"]
+    assert counts(net, lambda net, batch: net(**batch)[0].mean(), batch) == (3, 15, 9, None, None)
+
+
 def test_an_encoder_decoder_has_its_source_for_tokens():
     from tests.flops.test_models import own_loss, t5
 
