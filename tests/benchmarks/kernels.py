@@ -41,6 +41,7 @@ faults = []
 
 def check(name, net, expected, step=M.lm_loss, recomputed=0, remark=False, trainer=None):
     """`expected` is None where FLOPs must be absent, with a message."""
+    torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)))  # ranks with identical data would get a message
     run = fit(Module(net, step), [tokens(ROWS, WIDTH)] * 4, trainer)
     if not run.trainer.is_global_zero:
         return
