@@ -7,6 +7,7 @@ of a list that nothing uses only the first item is.
 import dataclasses
 import re
 from collections.abc import Container, Iterable, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -72,14 +73,6 @@ class Batch(NamedTuple):
 
 
 def take_apart(container: Any, unused_lists: Container[Path] = ()) -> Batch:
-    if type(container) is dict and len(container) <= _MAX_CHILDREN:  # by far the usual case, so it has a short way
-        described = [
-            ((key,), value.shape, value.dtype)
-            for key, value in container.items()
-            if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
-        ]
-        if len(described) == len(container):
-            return Batch(tuple(described), list(container.values()))
     visitor = _Visitor(unused_lists)
     visitor.visit(container, ())
     return Batch(tuple(visitor.described), visitor.values)
@@ -139,13 +132,16 @@ class _Visitor:
         if len(path) >= _MAX_DEPTH:
             return
         for key, child in islice(children, _MAX_CHILDREN if path else _MAX_FIELDS):
-            if key == "batch_size" and type(child) is int and not path:  # as a sampled graph states it
+            if type(child) is torch.Tensor and child.layout is torch.strided and not child.is_nested:
+                self.described.append(((*path, key), child.shape, child.dtype))  # the usual case, so it makes no call
+                self.values.append(child)
+            elif key == "batch_size" and type(child) is int and not path:  # as a sampled graph states it
                 self._add(path, (child,), STATED_SIZE)
             elif not isinstance(child, _PLAIN):
                 self.visit(child, (*path, key))
 
     def _visit_list(self, items: Any, path: Path) -> None:
-        if _is_plain(items, is_batch=not path):
+        if not (items and type(items[0]) is torch.Tensor) and _is_plain(items, is_batch=not path):
             if len(path) <= 1:
                 self._add(path, (len(items),), PLAIN_LIST, items)
             return
@@ -158,14 +154,19 @@ class _Visitor:
             return
         first_field = len(self.described)
         self._visit_children([(Item(0), items[0])], path)
-        names = [name_in(field_path) for field_path, _, _ in self.described[first_field:]]
-        is_counted = any(IDS_NAME.search(name) or VIDEO_NAME.search(name) for name in names)
-        if not names or (path in self._unused_lists and not is_counted):
+        paths = [field_path for field_path, _, _ in self.described[first_field:]]
+        is_counted = any(map(_holds_ids_or_clips, paths))
+        if not paths or (path in self._unused_lists and not is_counted):
             return
         for index in range(1, len(items)):
             if len(self.described) >= _MAX_FIELDS and not is_counted:
                 break
             self.visit(items[index], (*path, Item(index)))
+
+
+@lru_cache(1024)
+def _holds_ids_or_clips(path: Path) -> bool:
+    return bool(IDS_NAME.search(name_in(path)) or VIDEO_NAME.search(name_in(path)))
 
 
 def _is_plain(items: Any, is_batch: bool = False) -> bool:
@@ -180,7 +181,7 @@ def _is_plain(items: Any, is_batch: bool = False) -> bool:
 
 def _are_similar(items: Any) -> bool:
     first = _sketch(items[0])
-    return all(_sketch(item) == first for item in items[1:4] + items[-1:])
+    return all(_sketch(item) == first for item in (items[1:] if len(items) <= 5 else items[1:4] + items[-1:]))
 
 
 def _sketch(value: Any) -> Any:

@@ -90,9 +90,13 @@ def _either_way(mask: np.ndarray, ids: np.ndarray | None) -> np.ndarray | None:
     """A field named just `mask` may be true on tokens or on padding, or choose positions for some other purpose."""
     if not mask.any() or (mask[:, 1:] != mask[:, :-1]).sum(1).max() > 1:
         return None
-    if ids is not None and not mask.all() and np.ptp(ids[mask]) == 0 < np.ptp(ids[~mask]):
+    if ids is None or mask.all() or np.ptp(ids[~mask]) == 0:
+        return mask
+    if np.ptp(ids[mask]) == 0:
         return ~mask
-    return mask
+    # It hides ids that differ. Padding may hold anything, but not where it could as well be a prompt, or the future.
+    is_causal = np.array_equal(mask, np.tri(len(mask), dtype=bool))
+    return mask if mask[:, 0].all() and not is_causal else None
 
 
 def _with_first_column(breaks: np.ndarray) -> np.ndarray:

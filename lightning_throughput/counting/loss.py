@@ -128,14 +128,18 @@ class SumCopy(NamedTuple):
             is_scored &= mask.array.reshape(-1) == 0
         return is_scored
 
+    def covers(self, rows: int, width: int) -> bool:
+        """Whether it has each position of such a grid, or all but the last column."""
+        return width > 1 and self.positions in (rows * width, rows * (width - 1))
+
     def targets_for(self, rows: int, width: int, is_time_first: bool) -> Targets | None:
-        """None unless it has a target for each position of such a grid, or for all but the last column."""
-        if self.targets is None or self.positions not in (rows * width, rows * (width - 1)) or width < 2:
+        if self.targets is None or not self.covers(rows, width):
             return None
-        arrays = self.targets.array, self.is_scored()
-        return Targets._make(
-            array.reshape(-1, rows).T if is_time_first else array.reshape(rows, -1) for array in arrays
-        )
+        return Targets(as_rows(self.targets.array, rows, is_time_first), as_rows(self.is_scored(), rows, is_time_first))
+
+
+def as_rows(array: np.ndarray, rows: int, is_time_first: bool) -> np.ndarray:
+    return array.reshape(-1, rows).T if is_time_first else array.reshape(rows, -1)
 
 
 def copy_sum(wanted: Wanted, found: Sum) -> SumCopy:

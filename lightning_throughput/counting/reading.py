@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_throughput.counting.grid import Grid, NotAMaskError, read_grid
-from lightning_throughput.counting.loss import SumCopy
+from lightning_throughput.counting.loss import SumCopy, as_rows
 from lightning_throughput.counting.padding import PaddingFinder, Targets
 from lightning_throughput.counting.sequences import SequenceReading, count_time_steps
 from lightning_throughput.counting.snapshot import Slot
@@ -99,6 +99,9 @@ def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignor
     if rule is LossRule.GRAPH:
         if not reading.sums:
             return None
+        has_several_losses = len(reading.sums) > 1 and len(grids) == 1
+        if has_several_losses and all(one.covers(grids[0].rows, grids[0].width) for one in reading.sums):
+            return _scored_by_any(reading.sums, grids[0], reading.is_time_first)
         scored = sum([int(np.count_nonzero(one.is_scored())) for one in reading.sums])
         return scored if len(reading.sums) % reading.passes else scored / reading.passes
     if rule in (LossRule.CALL_LABELS, LossRule.BATCH_LABELS):
@@ -112,6 +115,15 @@ def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignor
     if rule in (LossRule.TOKENS, LossRule.TOKENS_BUT_LAST):
         return sum(grid.tokens for grid in scored_grids) - (rows if rule is LossRule.TOKENS_BUT_LAST else 0)
     return sum(grid.rows * grid.width for grid in scored_grids) - (rows if rule is LossRule.POSITIONS_BUT_LAST else 0)
+
+
+def _scored_by_any(sums: list[SumCopy], grid: Grid, is_time_first: bool) -> int:
+    """A position that several losses score, as in deep supervision, counts once."""
+    scored = np.zeros((grid.rows, grid.width), bool)
+    for one in sums:
+        by_row = as_rows(one.is_scored(), grid.rows, is_time_first)
+        scored[:, : by_row.shape[1]] |= by_row
+    return int(np.count_nonzero(scored))
 
 
 def _drop_repeats(reading: Reading) -> None:
@@ -131,7 +143,7 @@ def _drop_repeats(reading: Reading) -> None:
 def _read_grids(reading: Reading, padding: PaddingFinder, ignore_index: int) -> list[Grid]:
     grids = []
     for number, text in enumerate(reading.texts):
-        targets = _targets_of(reading, number, ignore_index) if text.mask_kind in ("", "optional") else None
+        targets = _targets_of(reading, number, ignore_index) if text.mask_kind in ("", "either", "optional") else None
         if text.is_target:
             lengths = targets.is_scored.sum(-1).tolist() if targets else None
             grids.append(Grid(text.rows, text.width, lengths, is_target=True))

@@ -66,7 +66,8 @@ class TokenPlan:
             runs_time_first = witness.axes.is_time_first(tuple(ids.shape))
             self.is_time_first = runs_time_first and not _is_batch_first(len(ids), fields, hints)
             self.is_time_first |= any(_is_transposed(ids, source) for source in batch_texts)
-        self._align(snapshot.read_now(ids.T if self.is_time_first else ids), batch_texts)
+        if self.keeps_end is not None:  # a random crop may fit an end by chance
+            self._align(snapshot.read_now(ids.T if self.is_time_first else ids), batch_texts)
 
     def calls_to_count(self, calls: list[IdsCall]) -> list[tuple[IdsCall, Role]]:
         counted: list[tuple[IdsCall, Role]] = []

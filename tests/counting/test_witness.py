@@ -110,6 +110,36 @@ def test_a_block_with_time_first_that_the_step_slices():
     assert counts(net, step, ints(17, 4)) == (4, 64, 0, 64, None)
 
 
+@pytest.mark.parametrize("form", [tuple, dict])
+def test_a_mask_over_the_prompt_marks_no_padding(form):
+    def step(net, batch):
+        ids, targets, mask = batch.values() if form is dict else batch
+        return (F.cross_entropy(net(ids).logits.mT, targets, reduction="none") * mask).sum()
+
+    batch = {"input_ids": ints(2, 16), "targets": ints(2, 16), "mask": torch.arange(16) >= torch.tensor([[4], [10]])}
+    assert counts(llama(), step, batch if form is dict else tuple(batch.values())) == (2, 32, 0, 12 + 6, None)
+
+
+def test_a_causal_mask_as_large_as_the_batch_marks_no_padding():
+    class Causal(nn.Sequential):
+        def forward(self, ids, mask):
+            return super().forward(ids)
+
+    def step(net, batch):
+        return cross_entropy(net(batch["input_ids"], torch.ones(8, 8).tril()), batch["targets"])
+
+    net = Causal(nn.Embedding(100, 8), nn.Linear(8, 100))
+    assert counts(net, step, {"input_ids": ints(8, 8), "targets": ints(8, 8)}) == (8, 64, 0, 64, None)
+
+
+def test_a_position_that_two_losses_score_counts_once():
+    def step(net, batch):
+        output = net(**batch, output_hidden_states=True)
+        return output.loss + cross_entropy(net.lm_head(output.hidden_states[1])[:, :-1], batch["labels"][:, 1:])
+
+    assert counts(llama(), step, padded([8, 5])) == (2, 13, 3, 11, None)
+
+
 def test_rows_that_are_cut_off_in_a_prompt_have_no_padding():
     ids = torch.arange(2, 66).view(4, 16)
     labels = ids.clone()

@@ -161,6 +161,16 @@ def test_random_work_in_the_middle_that_the_first_steps_do_not_show(time, at_fir
     check(time, Module(Recycling()), lambda net, batch: net(rows(10), next(recycles)), [tokens(1, 1)] * 200)
 
 
+def test_rows_that_the_step_rounds_up_and_that_are_seldom_short(time):
+    def step(net, batch):
+        padded_rows = F.pad(batch, (0, 0, 0, -len(batch) % 32)).requires_grad_()
+        return net(padded_rows).sum(), 3 * 2 * WEIGHT * len(padded_rows)
+
+    rng = random.Random(0)
+    lengths = [rng.randint(33, 64) for _ in range(20)] + [rng.randint(30, 64) for _ in range(480)]
+    check(time, Module(linears(2)), step, [torch.ones(length, 16) for length in lengths])
+
+
 def test_chosen_and_rejected_padded_to_one_width(time):
     def step(net, batch):
         width = max(batch[side]["input_ids"].shape[1] for side in batch)

@@ -54,6 +54,7 @@ class CostModel:
         self._is_noisy = False  # one shape has had several costs
         self._misses: list[float] = []  # by how much each new shape was mispredicted
         self._looks_owed = 0
+        self._unexplained_size: int | None = None  # of the batch of the last step that nothing explained
         self._formulas: dict[View, Formula] = {}
         self.predict = lru_cache(maxsize=1024)(self._predict)
         self.needs = lru_cache(maxsize=1024)(self._needs)
@@ -105,6 +106,11 @@ class CostModel:
         self._add(sample)
         return miss > _FORETOLD or not was_settled
 
+    def note_unexplained(self, batch: BatchShapes) -> None:
+        if self._unexplained_size != _size(batch):
+            self._unexplained_size = _size(batch)
+            self.needs.cache_clear()
+
     def guess(self, step: StepShape) -> Guess:
         """The nearest that we can come to a step that is not explained."""
         if not self.samples:
@@ -135,7 +141,7 @@ class CostModel:
             for earlier in self.samples[1 - _MAX_SAMPLES :]
             if earlier.step.is_whole or not all((call.layer, False) in called for call in earlier.step.calls)
         ]
-        self.samples = [*kept, sample]
+        self.samples, self._unexplained_size = [*kept, sample], None
         self.rows = max((s.rows for s in reversed(self.samples) if s.step.is_whole), key=lambda rows: rows.insight)
         self._forget_answers()
 
@@ -224,7 +230,14 @@ class CostModel:
             return False
         if not formula.batch_observations.keeps_ratios(features) or self._is_too_long(features):
             return True
-        return not self._is_trusted()
+        return not self._is_trusted() or self._is_like_an_unexplained_one(batch)
+
+    def _is_like_an_unexplained_one(self, batch: BatchShapes) -> bool:
+        """More than like any observed. A step that rounds its rows up may show a new shape only for such a batch."""
+        if self._unexplained_size is None:
+            return False
+        nearest = min(abs(_size(sample.step.batch) - _size(batch)) for sample in self.samples)
+        return abs(self._unexplained_size - _size(batch)) < nearest
 
     def _relies_on_a_part(self, view: View, features: Features) -> bool:
         whole = [sample.features(view) for sample in self.samples if sample.step.is_whole]
@@ -239,6 +252,10 @@ class CostModel:
         margin = _EARLY_MARGIN if has_attention and len(self.samples) < _SAMPLES_TO_TRUST_STRIDES else _LATE_MARGIN
         longest = self._formula(self.view).longest_rows
         return any(width > margin * longest.get(source, 0) for source, width in widths(features))
+
+
+def _size(batch: BatchShapes) -> int:
+    return sum(math.prod(shape) for _, shape in batch)
 
 
 def _same_activity(first: int | None, second: int | None) -> bool:

@@ -16,14 +16,13 @@ from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserv
 from lightning_throughput.flops.predict.cost_model import CostModel
 from lightning_throughput.flops.predict.features import BatchShapes, StepShape, View
 from lightning_throughput.flops.predict.formula import Sample
+from lightning_throughput.flops.predict.precisions import in_float32, most_usual_bits
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 from lightning_throughput.flops.predict.schedule import Schedule
 from lightning_throughput.flops.predict.strides import Convolution
 from lightning_throughput.flops.predict.total import Estimate, FlopTotal
 from lightning_throughput.flops.predict.trainable import TrainableWeights
 from lightning_throughput.flops.trace.observer import Observer
-from lightning_throughput.flops.trace.work import Work
-from lightning_throughput.hardware.precision import speedup_in_16_bits
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.probes.layers import Layer, find_layers
@@ -255,6 +254,9 @@ class Predictor:
             self._learn(plan.model, new_work.observer, StepShape(new_calls, is_whole=False), [], compiled)
         if not self.is_blind:
             prediction = plan.model.predict(self._view, step)
+            if prediction.cost is None:
+                plan.model.note_unexplained(step.batch)
+                self._settled.clear()
             if not prediction.is_settled:
                 self.schedule.note_unusual_batch(has_flops=prediction.cost is not None)
                 return estimate
@@ -310,8 +312,8 @@ class Predictor:
             model.has_seen_documents |= observer.attention.packed and any(grid.is_packed for grid in grids)
             self.total.retry()
             if step.is_whole:
-                self._float32 = _in_float32(works)
-                self.bits = _most_usual_bits(works)
+                self._float32 = in_float32(works)
+                self.bits = most_usual_bits(works)
             if schedule.last_observed == schedule.batches - 1 and model.varies_inside_the_step():
                 schedule.want_next()
         schedule.end_observation(is_new, compiled)
@@ -340,17 +342,3 @@ class Predictor:
         finally:
             self._watching.undo()
             new_work.calls.extend(self.probes.calls[first_call:])
-
-
-def _in_float32(works: list[Work]) -> tuple[float, float]:
-    """The share of the FLOPs that 16 bits would speed up, and by how much."""
-    slow = [(work.flops, speedup) for work in works if (speedup := speedup_in_16_bits(work)) > 1 and work.flops]
-    if not slow:
-        return 0.0, 1.0
-    flops = sum(flops for flops, _ in slow)
-    return flops / sum(work.flops for work in works), sum(flops * speedup for flops, speedup in slow) / flops
-
-
-def _most_usual_bits(works: list[Work]) -> int | None:
-    widths = {work.bits for work in works}
-    return max(widths, key=lambda bits: sum(work.flops for work in works if work.bits == bits), default=None)
