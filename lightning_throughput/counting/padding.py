@@ -62,12 +62,14 @@ class PaddingFinder:
 
     def _find_left_pad_id(self, ids: np.ndarray, targets: Targets | None) -> int | None:
         """Prompts that begin alike are no padding, so the runs must differ in length."""
-        if ids.shape[1] <= _TELLING_RUN or not (ids[:, 0] == ids[:, _TELLING_RUN - 1]).any():
+        if ids.shape[1] <= _TELLING_RUN or (targets and targets.is_scored[:, 0].all()):
+            return None
+        if not (ids[:, :_TELLING_RUN] == ids[:, :1]).all(1).any():
             return None
         lengths = _leading_run(ids == ids[:, :1]).sum(1)
         row = lengths.argmax()
         pad_id, runs = int(ids[row, 0]), np.where(ids[:, 0] == ids[row, 0], lengths, 0)
-        if runs.max() < _TELLING_RUN or runs.min() == runs.max() or (targets and targets.is_scored[row, 0]):
+        if runs.min() == runs.max() or (targets and targets.is_scored[row, 0]):
             return None
         is_nowhere_else = runs.max() < ids.shape[1] and np.count_nonzero(ids == pad_id) == runs.sum()
         return pad_id if pad_id in self.known_ids or (is_nowhere_else and np.count_nonzero(runs) > 1) else None
