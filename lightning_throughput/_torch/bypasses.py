@@ -104,12 +104,17 @@ def _reported_apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if mode is None or not issubclass(function, torch.autograd.Function):  # or else it is one level of a `vmap`
         return apply(*args, **kwargs)
     _tell(mode.listener.forward_began, function, args, kwargs)
+    return _run_forward(mode, partial(apply, *args, **kwargs))
+
+
+def _run_forward(mode: ListeningMode, forward: Callable[[], Any], node: Any = None) -> Any:
+    """The listener is told of its end even if it raises."""
     out = None
     try:
-        out = apply(*args, **kwargs)
+        out = forward()
         return out
     finally:
-        _tell(mode.listener.forward_ended, out)
+        _tell(mode.listener.forward_ended, out, node)
 
 
 def _report_coming_forward(node: Any) -> None:
@@ -127,12 +132,7 @@ def _report_coming_forward(node: Any) -> None:
         inputs = args[1:] if args and args[0] is node else args  # with `setup_context`, it takes no context
         with torch.set_grad_enabled(had_grad):
             _tell(mode.listener.forward_began, function, inputs, kwargs)
-        out = None
-        try:
-            out = forward(*args, **kwargs)
-            return out
-        finally:
-            _tell(mode.listener.forward_ended, out, node)
+        return _run_forward(mode, partial(forward, *args, **kwargs), node)
 
     until_called.replace(function, "forward", staticmethod(reported_forward))
 

@@ -141,7 +141,7 @@ class _Visitor:
                 self.visit(child, (*path, key))
 
     def _visit_list(self, items: Any, path: Path) -> None:
-        if not (items and type(items[0]) is torch.Tensor) and _is_plain(items, is_batch=not path):
+        if _is_plain(items, is_batch=not path):
             if len(path) <= 1:
                 self._add(path, (len(items),), PLAIN_LIST, items)
             return
@@ -181,7 +181,7 @@ def _is_plain(items: Any, is_batch: bool = False) -> bool:
 
 def _are_similar(items: Any) -> bool:
     first = _sketch(items[0])
-    return all(_sketch(item) == first for item in (items[1:] if len(items) <= 5 else items[1:4] + items[-1:]))
+    return all(_sketch(item) == first for item in items[1:4] + items[-1:])
 
 
 def _sketch(value: Any) -> Any:

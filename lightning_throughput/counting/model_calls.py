@@ -87,6 +87,10 @@ def embeddings_in(layer: Layer) -> list[nn.Module]:
     return [module for module in candidates if _is_embedding(module)]
 
 
+def largest_embedding(layer: Layer) -> nn.Module:
+    return max(embeddings_in(layer), key=lambda module: vars(module)["num_embeddings"])
+
+
 def _is_embedding(module: nn.Module) -> bool:
     """Libraries for tensor parallelism have classes of their own."""
     return "num_embeddings" in vars(module) and not isinstance(module, nn.EmbeddingBag)

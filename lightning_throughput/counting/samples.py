@@ -39,7 +39,7 @@ class ModelAxes(NamedTuple):
         return len(shape) >= 2 and self._ran(shape[1], shape[0]) and not self._ran(shape[0], shape[1])
 
     def _ran(self, rows: int, length: int) -> bool:
-        """A language model's step cuts off the last token. Calls on a single token are those of generation."""
+        """Whether the model ran such rows, whole or less their last token. One token a row is generation."""
         return (rows, length) in self.sequences or (length > 2 and (rows, length - 1) in self.sequences)
 
 

@@ -10,7 +10,7 @@ import torch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.model_calls import IdsCall, embeddings_in
+from lightning_throughput.counting.model_calls import IdsCall, embeddings_in, largest_embedding
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 
@@ -81,7 +81,7 @@ class TokenPlan:
         return counted
 
     def _note_embedding(self, call: IdsCall) -> None:
-        embedding = _largest_embedding(call)
+        embedding = largest_embedding(call.layer)
         self.vocabularies.add(vars(embedding)["num_embeddings"])
         if (pad_id := vars(embedding).get("padding_idx")) is not None:
             self.pad_ids.add(pad_id)
@@ -176,10 +176,10 @@ def _roles(calls: list[IdsCall], witness: Witness, hints: Hints) -> list[Role]:
         is_last_and_scored = number == len(calls) - 1 and call.ids.numel() == head_positions
         is_in_decoder = not call.layer.is_compiled and bool(_DECODER.search(path))
         is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
-        is_a_detail = any(_is_added_to(call, other) for other in earlier[-1:]) or _spells_words(call, calls)
+        is_added = any(_is_added_to(call, other) for other in earlier[-1:])
         if is_named_target or (earlier and has_two_sides and is_last_and_scored):
             roles.append(Role.TARGET)
-        elif is_a_detail or (earlier and witness.is_only_looked_up(call.ids)):
+        elif is_added or _spells_words(call, calls) or (earlier and witness.is_only_looked_up(call.ids)):
             roles.append(Role.NONE)
         else:
             roles.append(Role.TOKENS)
@@ -194,14 +194,10 @@ def _follows_another_side(earlier: list[IdsCall], call: IdsCall) -> bool:
 
 def _spells_words(call: IdsCall, calls: list[IdsCall]) -> bool:
     """Whether it has a row of characters for each token of another call."""
-    if vars(_largest_embedding(call))["num_embeddings"] > _LARGEST_ALPHABET:
+    if vars(largest_embedding(call.layer))["num_embeddings"] > _LARGEST_ALPHABET:
         return False
     words = [other.ids for other in calls if other.layer is not call.layer and other.ids.ndim > 1]
     return any(call.ids.shape[:-1] in (ids.shape, (ids.numel(),)) for ids in words)
-
-
-def _largest_embedding(call: IdsCall) -> torch.nn.Module:
-    return max(embeddings_in(call.layer), key=lambda module: vars(module)["num_embeddings"])
 
 
 def _is_added_to(call: IdsCall, other: IdsCall) -> bool:

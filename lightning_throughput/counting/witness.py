@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
-from lightning_throughput.counting.model_calls import IdsTap, embeddings_in
+from lightning_throughput.counting.model_calls import IdsTap, embeddings_in, largest_embedding
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
 from lightning_throughput.probes.layers import Layer
@@ -83,7 +83,7 @@ class Witness(IdsTap):
         self._stack.append((layer, args, kwargs))
         self.called[layer.index] = layer
         if embeddings and not NOT_TOKENS.search(layer.name.rpartition(".")[2]):
-            embedding = max(embeddings, key=lambda module: vars(module)["num_embeddings"])
+            embedding = largest_embedding(layer)
             self._vocabularies.add(vars(embedding)["num_embeddings"])
             self._widths.add(vars(embedding).get("embedding_dim", 0))
         if args and isinstance(args[0], PackedSequence):
@@ -129,7 +129,7 @@ class Witness(IdsTap):
         return any(isinstance(module, nn.Conv2d) for module in kinds) and not follows_time
 
     def is_only_looked_up(self, ids: torch.Tensor) -> bool:
-        """After the model's last layer, as a recommender looks up the items that it scores."""
+        """Whether they were embedded after the model's last layer, as the items that a recommender scores are."""
         before = self.calls[: self._ids_calls_before_a_layer]
         return bool(before) and not any(call.ids is ids for call in before)
 

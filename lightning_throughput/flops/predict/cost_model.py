@@ -233,7 +233,10 @@ class CostModel:
         return not self._is_trusted() or self._is_like_an_unexplained_one(batch)
 
     def _is_like_an_unexplained_one(self, batch: BatchShapes) -> bool:
-        """More than like any observed. A step that rounds its rows up may show a new shape only for such a batch."""
+        """Whether its size is nearer to that of the last unexplained batch than to any observed one's.
+
+        A step that pads its rows to a multiple may show its rare shape only for batches of about that size.
+        """
         if self._unexplained_size is None:
             return False
         nearest = min(abs(_size(sample.step.batch) - _size(batch)) for sample in self.samples)

@@ -97,8 +97,7 @@ class Weights:
 
 
 def _is_matrix(tensor: torch.Tensor) -> bool:
-    shape = tensor.shape
-    return len(shape) - shape.count(1) - shape.count(0) >= 2
+    return sum(size > 1 for size in tensor.shape) >= 2
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:
