@@ -27,7 +27,7 @@ STAGES = {
     "fit": "flops.predict.fit.Observations.fit",
     "grid": "counting.reading.read_grid",
     "price": "flops.predict.total.FlopTotal.add",
-    "record": "engine.recorder.add_flops",
+    "record": "engine.recorder._by_activity",
     "reduce": "engine.exchange.reduce_records",
     "history": "engine.history.History.totals_with",
     "metrics": "engine.metrics.batch_sizes",

@@ -46,9 +46,16 @@ def _has_hook(saved: Any) -> bool:
     return getattr(saved, "unpack_hook", None) is not None  # before torch 2.10 there is no way to ask
 
 
-def saved_integer(node: Any, name: str) -> int:
-    value = getattr(node, f"_saved_{name}")
-    return value - 2**64 if value >= 2**63 else value  # negative numbers come back unsigned
+def saved_target(node: Any) -> tuple[torch.Tensor | None, int]:
+    """The target of a negative log-likelihood, as `saved_tensor` would give it, and the index that it ignores."""
+    target = None if _has_hook(node._raw_saved_target) else node._saved_target
+    ignored = node._saved_ignore_index
+    return target, ignored - 2**64 if ignored >= 2**63 else ignored  # negative numbers come back unsigned
+
+
+def reduces(node: Any) -> bool:
+    """Whether a loss's node takes a mean or a sum."""
+    return bool(node._saved_reduction)
 
 
 def is_rerunning_forward(node: Any) -> bool:

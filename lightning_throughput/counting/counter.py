@@ -5,19 +5,18 @@ takes snapshots of them, and at a log step `add_up` turns those into counts. An 
 look. Until one has, and where one cannot, it reads the batch by its names.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-import torch
-
-from lightning_throughput.counting import loss, snapshot
+from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid, read_grid
 from lightning_throughput.counting.hints import Hints
+from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.loss_rule import LossRuleChoice
-from lightning_throughput.counting.model_calls import IdsTap
+from lightning_throughput.counting.model_calls import IdsTap, TappedCall, ids_calls
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.reader import Reader
-from lightning_throughput.counting.reading import Counted, LossRule, add_up
+from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.counting.text import copy_text
@@ -29,16 +28,13 @@ class Counter:
     def __init__(self, hints: Hints, options: Options) -> None:
         self._hints, self._ignore_index = hints, options.ignore_index
         self._reader = Reader(hints)
-        self._routines = Routines()
         self._loss = LossRuleChoice()
+        self._routines = Routines(self._read)
         self._padding = PaddingFinder(options.pad_token_id)
         self.tapped: frozenset[int] = frozenset()  # the layers that need a probe for our sake
-        self._embeddings: frozenset[int] = frozenset()
         self._has_seen_loss_tokens = False
-        # Of the current step:
-        self._tap: IdsTap | None = None
-        self._sums: list[loss.Sum] = []
-        self.reads_loss = False
+        self.tap = IdsTap()  # which the probes are to tell of the step's calls
+        self.reads_loss = False  # the step is to end with the sums of its losses
 
     @property
     def text_is_only_a_condition(self) -> bool:
@@ -66,40 +62,31 @@ class Counter:
                         return True
         return False
 
-    def start(self, is_observed: bool, checksums: Checksums) -> IdsTap | None:
-        """Returns the listener that the probes are to tell of this step's calls."""
-        self._sums = []
-        self.reads_loss = is_observed or self._loss.rule is LossRule.GRAPH
-        if is_observed:
-            self._tap = Witness(keeps_input_sample=checksums.wants_model_input)
-        else:
-            self._tap = IdsTap(self._embeddings, self.tapped) if self._embeddings else None
-        return self._tap
+    def begin_observed(self, checksums: Checksums) -> None:
+        self.tap = Witness(keeps_input_sample=checksums.wants_model_input)
+        self.reads_loss = True
 
-    def read_loss(self, value: torch.Tensor) -> None:
-        self._sums += loss.find_sums(value)
-
-    def end(self, parts: Sequence[Batch]) -> Pending:
-        """Ends a step that was not observed."""
-        tap, sums, self._tap, self._sums = self._tap, self._sums, None, []
-        return self._routines.take(parts, tap, sums, self._reader, self._loss.rule)
+    def end(self, parts: Sequence[Batch], shapes: Hashable, sums: list[Sum]) -> Pending:
+        """Ends a step that was not observed. `shapes` stands for those of its batch and of its probed calls."""
+        tap = self.tap
+        calls, tap.calls = tap.calls, []
+        return self._routines.take(parts, shapes, calls, sums)
 
     def end_skipped(self, parts: Sequence[Batch]) -> Pending:
         """Ends a step that never ran the model. Its samples were delivered, but no token was received."""
-        self._tap = None
         return Pending.of(*self._reader.read_without_text(parts))
 
     def end_observed(
-        self, parts: Sequence[Batch], attention: ObservedAttention, checksums: Checksums
+        self, parts: Sequence[Batch], sums: list[Sum], attention: ObservedAttention, checksums: Checksums
     ) -> tuple[Pending, list[Grid]]:
         """This waits for the device."""
-        witness, sums, self._tap, self._sums = self._tap, self._sums, None, []
+        witness = self.tap
         assert isinstance(witness, Witness)
         witness.attention = attention
         self._learn(witness, parts)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
-        pending = Pending.of(*self._reader.read(parts, witness.ids_calls(), sums, loss_rule=None))
+        pending = Pending.of(*self._reader.read(parts, ids_calls(witness.calls), sums, loss_rule=None))
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
         if grids:
@@ -107,11 +94,21 @@ class Counter:
             pending.reading.use_loss_rule(self._loss.rule)
         return pending, grids
 
+    def reset(self) -> None:
+        """After a step that ended in any way but by `end`."""
+        self.tap = IdsTap(frozenset(self._reader.plan.roles), self.tapped)
+        self.reads_loss = self._loss.rule is LossRule.GRAPH
+
     def add_up(self, pending: Pending) -> Counted:
         """Once the device has run the step."""
         counted = add_up(pending.filled(), self._padding, self._ignore_index)
         self._has_seen_loss_tokens = self._has_seen_loss_tokens or "loss_tokens" in counted.counts
         return counted
+
+    def _read(
+        self, parts: Sequence[Batch], calls: list[TappedCall], sums: list[Sum]
+    ) -> tuple[Reading, snapshot.Wanted]:
+        return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
 
     def _learn(self, witness: Witness, parts: Sequence[Batch]) -> None:
         reader, fields, batch_texts = self._reader, [], []
@@ -127,5 +124,4 @@ class Counter:
         reader.plan.learn(witness, fields, batch_texts, self._hints)
         reader.always_keeps_ids |= witness.attention.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
-        self._embeddings = frozenset(reader.plan.roles)
-        self.tapped = self._embeddings | reader.plan.callers
+        self.tapped = frozenset(reader.plan.roles) | reader.plan.callers

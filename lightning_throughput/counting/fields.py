@@ -73,6 +73,14 @@ class Batch(NamedTuple):
 
 
 def take_apart(container: Any, unused_lists: Container[Path] = ()) -> Batch:
+    if type(container) is dict:  # most batches are only tensors by name, and need no visitor
+        described = []
+        for name, value in container.items():
+            if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
+                break
+            described.append(((name,), value.shape, value.dtype))
+        else:
+            return Batch(tuple(described), [*container.values()])
     visitor = _Visitor(unused_lists)
     visitor.visit(container, ())
     return Batch(tuple(visitor.described), visitor.values)

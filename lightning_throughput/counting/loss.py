@@ -4,7 +4,7 @@ However the loss is written, each position's score is picked from an axis of cla
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,27 +20,36 @@ _MAX_NODES = 4096  # a loss in chunks has a few nodes for each
 _ENDS = ("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "LogSoftmax", "Softmax", "Logsumexp", "Compiled", "torch::")
 
 
-@dataclass
+@dataclass(slots=True)
 class Sum:
     """Positions that the loss adds up together. The tensors are the graph's own."""
 
     positions: int
-    classes: int = 0  # 0 until a score is found that was picked from classes
-    targets: list[torch.Tensor] = field(default_factory=list)
+    picker: Any = None  # the first node that was found to pick its scores from an axis of classes
+    targets: tuple[torch.Tensor, ...] = ()
     ignore_index: int = -100
-    kept_where: list[torch.Tensor] = field(default_factory=list)
-    dropped_where: list[torch.Tensor] = field(default_factory=list)
+    kept_where: tuple[torch.Tensor, ...] = ()
+    dropped_where: tuple[torch.Tensor, ...] = ()
+
+    @property
+    def classes(self) -> int:
+        shape = autograd.first_input_shape(self.picker)
+        return shape[1] if len(shape) > 1 and self.picker.name().startswith("NllLoss") else shape[-1]
 
 
 def find_sums(loss: torch.Tensor) -> list[Sum]:
     """Call it before backward, which frees what the graph has saved."""
-    found: list[Sum] = []
     node: Any = loss.grad_fn
     if type(node).__name__ == "DivBackward0" and node.next_functions[1][0] is None:  # by the accumulation
         node = node.next_functions[0][0]
     if type(node).__name__ == "NllLossBackward0":  # the usual case needs no search
-        _add_cross_entropy(node, None, found)
-        return found
+        target, ignore_index = autograd.saved_target(node)
+        return [] if target is None else [Sum(target.numel(), node, (target,), ignore_index)]
+    return _search(node)
+
+
+def _search(node: Any) -> list[Sum]:
+    found: list[Sum] = []
     visited: set[Any] = set()
     stack: list[tuple[Any, Sum | None]] = [(node, None)]
     while stack and len(visited) < _MAX_NODES:
@@ -56,29 +65,28 @@ def find_sums(loss: torch.Tensor) -> list[Sum]:
                 if (positions := math.prod(autograd.first_input_shape(node))) > 1:
                     current = Sum(positions)
             elif current and _note_selection(node, name, current):
-                _add(current, autograd.first_input_shape(node)[-1], found)
+                _add(current, node, found)
                 continue
             for source, _ in reversed(node.next_functions):
                 stack.append((source, current))
     return found
 
 
-def _add(current: Sum, classes: int, found: list[Sum]) -> None:
-    if not current.classes:
-        current.classes = classes
+def _add(current: Sum, picker: Any, found: list[Sum]) -> None:
+    if current.picker is None:
+        current.picker = picker
         found.append(current)
 
 
 def _add_cross_entropy(node: Any, current: Sum | None, found: list[Sum]) -> None:
-    target = autograd.saved_tensor(node, "target")
+    target, ignore_index = autograd.saved_target(node)
     if target is None:
         return
-    if current is None or autograd.saved_integer(node, "reduction") != 0:
+    if current is None or autograd.reduces(node):
         current = Sum(target.numel())
-    current.targets.append(target)
-    current.ignore_index = autograd.saved_integer(node, "ignore_index")
-    shape = autograd.first_input_shape(node)
-    _add(current, shape[1] if len(shape) > 1 else shape[0], found)
+    current.targets += (target,)
+    current.ignore_index = ignore_index
+    _add(current, node, found)
 
 
 def _note_selection(node: Any, name: str, current: Sum) -> bool:
@@ -91,21 +99,24 @@ def _note_selection(node: Any, name: str, current: Sum) -> bool:
         if name.startswith("IndexBackward"):  # as in log_probs[rows, targets]
             return len(indices) == len(autograd.first_input_shape(node)) > 1 and indices[-1].dtype == torch.int64
         if sources[1] is None:
-            _note_mask(indices[0] if len(indices) == 1 else None, current, current.dropped_where)
+            _note_mask(indices[0] if len(indices) == 1 else None, current, keeps=False)
     elif name == "MulBackward0" and None in sources:
-        _note_mask(autograd.saved_tensor(node, "other" if sources[0] else "self"), current, current.kept_where)
+        _note_mask(autograd.saved_tensor(node, "other" if sources[0] else "self"), current, keeps=True)
     elif name.startswith("Where") and None in sources:
-        masks = current.kept_where if sources[0] else current.dropped_where
-        _note_mask(autograd.saved_tensor(node, "condition"), current, masks)
+        _note_mask(autograd.saved_tensor(node, "condition"), current, keeps=sources[0] is not None)
     elif name.startswith("MaskedFill"):
-        _note_mask(autograd.saved_tensor(node, "mask"), current, current.dropped_where)
+        _note_mask(autograd.saved_tensor(node, "mask"), current, keeps=False)
     return False
 
 
-def _note_mask(mask: torch.Tensor | None, current: Sum, masks: list[torch.Tensor]) -> None:
+def _note_mask(mask: torch.Tensor | None, current: Sum, keeps: bool) -> None:
     """A factor for each whole row, such as an advantage, is a weight and no mask."""
-    if mask is not None and mask.numel() == current.positions:
-        masks.append(mask)
+    if mask is None or mask.numel() != current.positions:
+        return
+    if keeps:
+        current.kept_where += (mask,)
+    else:
+        current.dropped_where += (mask,)
 
 
 class SumCopy(NamedTuple):

@@ -1,6 +1,6 @@
 """Keeps the token ids that the model receives in a step, with the arguments of the calls that brought them there."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -40,46 +40,43 @@ class TappedCall(NamedTuple):
 class IdsTap:
     """A listener for the probes. It keeps the ids of `embeddings`, and the arguments of the `callers` around them."""
 
-    def __init__(self, embeddings: Container[int] = (), callers: Container[int] = ()) -> None:
-        self._embeddings, self._callers = embeddings, callers
+    def __init__(self, embeddings: frozenset[int] = frozenset(), callers: frozenset[int] = frozenset()) -> None:
+        self._embeddings = embeddings
+        self.layers: Container[int] = embeddings | callers
         self.calls: list[TappedCall] = []
-        self._calls_without_grad = 0
         self._stack: list[_Frame] = []
 
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if layer.index in self._embeddings:
-            self._keep_ids(layer, args, kwargs)
-        elif layer.index in self._callers:
+        if layer.index not in self._embeddings:
             self._stack.append((layer, args, kwargs))
             return True
+        ids = args[0] if len(args) == 1 and not layer.is_compiled else None
+        if type(ids) is torch.Tensor and ids.dtype in _INTEGERS and ids.ndim and torch.is_grad_enabled():
+            self.calls.append(TappedCall(True, ids, (*self._stack, (layer, args, kwargs))))  # the usual case
+        else:
+            self._keep_ids(layer, args, kwargs)
         return False
 
     def _keep_ids(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         has_grad, stack = torch.is_grad_enabled(), (*self._stack, (layer, args, kwargs))
         if not has_grad:
-            self._calls_without_grad += 1
-            if self._calls_without_grad > _MAX_CALLS_WITHOUT_GRAD:
+            if [call.has_grad for call in self.calls].count(False) >= _MAX_CALLS_WITHOUT_GRAD:
                 return
             stack = tuple((frame[0], (), _caller(*frame).arguments) for frame in stack)  # lets go of any cache
-        ids: torch.Tensor | None
-        if len(args) == 1 and type(args[0]) is torch.Tensor and args[0].dtype in _INTEGERS and not layer.is_compiled:
-            ids = args[0]
-        else:
-            ids = _ids_among(_caller(layer, args, kwargs).arguments)
+        ids = _ids_among(_caller(layer, args, kwargs).arguments)
         if ids is not None and ids.ndim:
             self.calls.append(TappedCall(has_grad, ids, stack))
 
     def left(self, layer: Layer, output: Any) -> None:
         self._stack.pop()
 
-    def ids_calls(self) -> list[IdsCall]:
-        found = []
-        for call in self.calls:
-            *callers, own = [_caller(*frame) for frame in call.stack]
-            found.append(
-                IdsCall(own.layer, call.has_grad, call.ids, [*callers, own] if own.layer.is_compiled else callers)
-            )
-        return found
+
+def ids_calls(calls: Iterable[TappedCall]) -> list[IdsCall]:
+    found = []
+    for call in calls:
+        *callers, own = [_caller(*frame) for frame in call.stack]
+        found.append(IdsCall(own.layer, call.has_grad, call.ids, [*callers, own] if own.layer.is_compiled else callers))
+    return found
 
 
 def embeddings_in(layer: Layer) -> list[nn.Module]:

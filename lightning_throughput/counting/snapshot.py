@@ -31,11 +31,6 @@ class Wanted:
         return self.slots[-1]
 
 
-def fill(slots: list[Slot], snapshots: list[Snapshot]) -> None:
-    for slot, snapshot in zip(slots, snapshots):
-        slot.array = as_array(snapshot)
-
-
 def take(value: torch.Tensor | np.ndarray) -> Snapshot:
     if type(value) is not torch.Tensor:
         if isinstance(value, np.ndarray):
@@ -55,6 +50,16 @@ def as_array(snapshot: Snapshot) -> np.ndarray:
     if snapshot.dtype is torch.bfloat16:  # NumPy has none
         snapshot = snapshot.float()
     return snapshot.numpy() if snapshot.is_cpu else snapshot.cpu().numpy()
+
+
+def is_plain(value: torch.Tensor | np.ndarray) -> bool:
+    """Whether any value of its type and dtype can be copied as it is. A float may be part of an autograd graph."""
+    return type(value) is torch.Tensor and not value.is_floating_point()
+
+
+def can_be_refilled(snapshot: Snapshot) -> bool:
+    """So that its array shows the new values."""
+    return is_plain(snapshot) and snapshot.is_cpu and not snapshot.is_inference()
 
 
 def wait_for_snapshots() -> None:

@@ -10,7 +10,7 @@ import torch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.model_calls import IdsCall, embeddings_in, largest_embedding
+from lightning_throughput.counting.model_calls import IdsCall, embeddings_in, ids_calls, largest_embedding
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 
@@ -42,7 +42,7 @@ class TokenPlan:
     looks_up_items: bool = False  # so the batch's other grids of ids are items, and no labels
 
     def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
-        calls = [call for call in witness.ids_calls() if not _is_auxiliary(call)]
+        calls = [call for call in ids_calls(witness.calls) if not _is_auxiliary(call)]
         tokens = [call for call in calls if _holds_tokens(call, witness, fields, batch_texts, hints)]
         if not tokens:
             self.embeds_other_things |= any(not _may_hold_tokens(call, fields) for call in calls)

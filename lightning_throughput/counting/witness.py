@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +61,7 @@ class Witness(IdsTap):
 
     def __init__(self, keeps_input_sample: bool) -> None:
         super().__init__()
+        self.layers = range(sys.maxsize)
         self.attention = ObservedAttention()
         self.called: dict[int, Layer] = {}
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received

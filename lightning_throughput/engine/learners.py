@@ -50,9 +50,10 @@ class Learners:
 
     def note_pace(self, records: list[StepRecord]) -> None:
         """Tells the predictor how long a FLOP took, since a lasting change may be work that it does not see."""
-        if self.predictor is None:
-            return
-        for record in records:
-            if record.is_measured and record.flops.model > 0:
-                seconds = record.seconds_in(FORWARD) + record.seconds_in(BACKWARD)
-                self.predictor.schedule.note_pace(seconds / record.flops.model)
+        if self.predictor:
+            paces = [
+                (record.seconds.get(FORWARD, 0.0) + record.seconds.get(BACKWARD, 0.0)) / record.flops.model
+                for record in records
+                if record.flops.model > 0 and not record.left_out
+            ]
+            self.predictor.schedule.note_paces(paces)

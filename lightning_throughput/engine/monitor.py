@@ -56,6 +56,9 @@ class Monitor:
             self._budget = Budget(job.agreement.stop_at, job.totals, job.ranks, messages)
         self._notes_seen = 0
         self.should_stop = bool(self._budget and self._budget.is_reached)  # the same on every rank
+        # After other steps, `after_step` has nothing to do.
+        has_duty_at_every_step = self._budget or job.agreement.benchmark_steps
+        self.steps_between_duties = 1 if has_duty_at_every_step else max(job.agreement.log_every_n_steps, 1)
 
         self._gauges = Gauges(job, options, messages, machine, self._patches)
         self._checksums = Checksums(job.ranks.world_size)

@@ -17,6 +17,7 @@ from lightning_throughput.engine.records import (
     Phase,
     RecordQueue,
     StepRecord,
+    add_by_key,
     add_flops,
     add_records,
     as_left_out,
@@ -25,7 +26,7 @@ from lightning_throughput.engine.records import (
 from lightning_throughput.engine.timeline import Lag, Timeline
 from lightning_throughput.hardware.clock import Clock, HostClock
 from lightning_throughput.messages import Messages
-from lightning_throughput.units import Counts, Unit, add_counts
+from lightning_throughput.units import Counts, Unit
 
 WARMUP_STEPS = 2  # the first allocates memory and picks kernels, and in the second DDP rebuilds its buckets
 
@@ -192,8 +193,7 @@ class Recorder:
         except Exception as error:
             self._messages.failed("Reading the device", error)
             records = [unknown_record(self._units)] * len(steps)
-        for record in records:
-            self._queue.add(record)
+        self._queue.extend(records)
 
     def _read_step(self, step: _Step) -> StepRecord:
         spans = list(self.clock.spans(step.marks))
@@ -217,20 +217,20 @@ class Recorder:
         seconds: dict[Any, float] = by_activity.copy()
         for part in seconds.keys() - _PHASES:
             seconds[part.phase] = seconds.get(part.phase, 0.0) + seconds.pop(part)
-        counts: Counts = {}
-        flops = []
-        for micro_batch in step.micro_batches:
-            more_counts, more_flops = self._read(micro_batch)
-            add_counts(counts, more_counts)
-            flops.append(more_flops)
-        record = StepRecord(counts, add_flops(flops), seconds)
+        if len(step.micro_batches) == 1:
+            counts, flops = self._read(step.micro_batches[0])
+        else:
+            results = list(map(self._read, step.micro_batches))
+            counts = add_by_key([counts for counts, _ in results])
+            flops = add_flops([flops for _, flops in results])
+        record = StepRecord(counts, flops, seconds)
         return as_left_out(record, step.left_out_as) if step.left_out_as else record
 
 
 def _by_activity(step: _Step, spans: list[float]) -> dict[Activity, float]:
-    seconds: dict[Activity, float] = {}
+    seconds = dict.fromkeys(step.activities[: len(spans)], 0.0)
     for activity, spent in zip(step.activities, spans):
-        seconds[activity] = seconds.get(activity, 0.0) + spent
+        seconds[activity] += spent
     return seconds
 
 

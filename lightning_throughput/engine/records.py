@@ -3,9 +3,13 @@
 import math
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import NamedTuple
+from itertools import chain
+from operator import methodcaller
+from typing import NamedTuple, TypeVar
 
-from lightning_throughput.units import Counts, Unit, add_counts
+from lightning_throughput.units import Counts, Unit
+
+Key = TypeVar("Key")
 
 
 class Phase(str, Enum):
@@ -123,22 +127,16 @@ def add_flops(flops: Sequence[Flops]) -> Flops:
     return Flops._make(map(sum, zip(NO_FLOPS, *flops)))
 
 
+def add_by_key(parts: Sequence[dict[Key, float]]) -> dict[Key, float]:
+    """The loop over the parts runs inside `sum`, since a log step adds up many."""
+    return {key: sum(map(methodcaller("get", key, 0), parts)) for key in dict.fromkeys(chain(*parts))}
+
+
 def add_records(records: Sequence[StepRecord]) -> StepRecord:
     if len(records) == 1:
         return records[0]
-    counts: Counts = {}
-    seconds: dict[Phase, float] = {}
-    for record in records:
-        add_counts(counts, record.counts)
-        for phase, spent in record.seconds.items():
-            seconds[phase] = seconds.get(phase, 0.0) + spent
-    return StepRecord(
-        counts,
-        add_flops([record.flops for record in records]),
-        seconds,
-        steps=sum([record.steps for record in records]),
-        left_out=any(record.left_out for record in records),
-    )
+    counts, flops, seconds, steps, left_out = zip(*records) if records else ((),) * len(StepRecord._fields)
+    return StepRecord(add_by_key(counts), add_flops(flops), add_by_key(seconds), sum(steps), any(left_out))
 
 
 def scaled(record: StepRecord, factor: float) -> StepRecord:
@@ -179,6 +177,14 @@ class RecordQueue:
         self.records: list[StepRecord] = []
         self.steps = 0
         self._steps_per_record = 1
+
+    def extend(self, records: list[StepRecord]) -> None:
+        if self.steps + len(records) <= self._limit:
+            self.records += records
+            self.steps += len(records)
+            return
+        for record in records:
+            self.add(record)
 
     def add(self, record: StepRecord) -> None:
         if self.steps % self._steps_per_record:

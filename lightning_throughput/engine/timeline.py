@@ -1,8 +1,9 @@
 """This rank's measured steps in more detail than the collective carries: by name, and over the course of the run."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from lightning_throughput.engine.records import (
     Activity,
     Phase,
     StepRecord,
+    add_by_key,
     phase_of,
 )
 from lightning_throughput.profiling.shares import OrdinaryStep
@@ -40,18 +42,11 @@ class Block:
     """Some measured steps in a row."""
 
     first_step: int
-    steps: int = 0
-    flops: float = 0.0
-    seconds: dict[Activity, float] = field(default_factory=dict)
+    steps: int
+    flops: float
+    seconds: dict[Activity, float]
 
-    def add(self, steps: int, flops: float, seconds: dict[Activity, float]) -> None:
-        self.steps += steps
-        self.flops += flops
-        sums = self.seconds
-        for activity, spent in seconds.items():
-            sums[activity] = sums.get(activity, 0.0) + spent
-
-    @property
+    @cached_property
     def step_seconds(self) -> float:
         return sum(spent for activity, spent in self.seconds.items() if phase_of(activity) not in PAUSES) / self.steps
 
@@ -76,6 +71,10 @@ class Timeline:
         self._blocks: list[Block] = []
         self._block_steps = _FIRST_BLOCK_STEPS
         self._after_last_step: dict[Activity, float] = {}
+        # Of the steps since the last full block:
+        self._recent_seconds: list[dict[Activity, float]] = []
+        self._recent_flops = 0.0
+        self._first_recent_step = 0
 
     def add(self, number: int, record: StepRecord, seconds: dict[Activity, float], lag: Lag | None) -> None:
         if CHECKPOINT in seconds:
@@ -94,20 +93,19 @@ class Timeline:
         if len(self.ordinary_steps) < _ORDINARY_STEPS:
             passes = sum(map(record.seconds_in, PASSES))
             self.ordinary_steps.append(OrdinaryStep(passes, record.flops.model, lag.could_idle if lag else passes))
-        if not self._blocks or self._blocks[-1].steps >= self._block_steps:
-            self._begin_block(number)
-        self._blocks[-1].add(1, record.flops.model, seconds)
+        if not self._recent_seconds:
+            self._first_recent_step = number
+        self._recent_seconds.append(seconds)
+        self._recent_flops += record.flops.model
+        if len(self._recent_seconds) >= self._block_steps:
+            self._end_block()
 
     def total(self) -> Block:
-        total = _merged(self._blocks)
-        total.add(0, 0.0, self._after_last_step)
-        return total
+        return _merged([*self._blocks, self._recent_block(), Block(0, 0, 0.0, self._after_last_step)])
 
     def slowdown(self) -> Slowdown | None:
         """Steps that have become slower, and have stayed so, with no more FLOPs to account for it."""
         blocks = self._blocks
-        if blocks and blocks[-1].steps < self._block_steps:
-            blocks = blocks[:-1]
         if len(blocks) < 2 * _BLOCKS_COMPARED:
             return None
         first, last = blocks[:_BLOCKS_COMPARED], blocks[-_BLOCKS_COMPARED:]
@@ -115,27 +113,29 @@ class Timeline:
         if not usual.step_seconds or min(_slowness(block, usual) for block in last) < _SLOWDOWN:
             return None
         onset = max(index for index, block in enumerate(blocks) if _slowness(block, usual) < _ONSET) + 1
-        since = _merged(self._blocks[onset:])
+        since = _merged([*blocks[onset:], self._recent_block()])
         lost = {}
         for activity, spent in since.seconds.items():
             if phase_of(activity) not in PAUSES:
                 lost[activity] = max(spent - usual.seconds.get(activity, 0.0) * since.steps / usual.steps, 0.0)
         return Slowdown(since.first_step, usual.step_seconds, median(block.step_seconds for block in last), lost)
 
-    def _begin_block(self, number: int) -> None:
-        self.full_blocks += bool(self._blocks)
+    def _recent_block(self) -> Block:
+        steps = len(self._recent_seconds)
+        return Block(self._first_recent_step, steps, self._recent_flops, add_by_key(self._recent_seconds))
+
+    def _end_block(self) -> None:
+        self._blocks.append(self._recent_block())
+        self._recent_seconds, self._recent_flops = [], 0.0
+        self.full_blocks += 1
         if len(self._blocks) == _MOST_BLOCKS:
             self._blocks = [_merged(self._blocks[i : i + 2]) for i in range(0, _MOST_BLOCKS, 2)]
             self._block_steps *= 2
-        self._blocks.append(Block(number))
 
 
-def _merged(blocks: Iterable[Block]) -> Block:
-    merged = None
-    for block in blocks:
-        merged = merged or Block(block.first_step)
-        merged.add(block.steps, block.flops, block.seconds)
-    return merged or Block(0)
+def _merged(blocks: Sequence[Block]) -> Block:
+    steps, flops = sum(block.steps for block in blocks), sum(block.flops for block in blocks)
+    return Block(blocks[0].first_step, steps, flops, add_by_key([block.seconds for block in blocks]))
 
 
 def _slowness(block: Block, usual: Block) -> float:

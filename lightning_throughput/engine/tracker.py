@@ -1,13 +1,14 @@
 """Follows each micro-batch through its step. It runs at every step, so it only takes notes, to be read later."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from lightning_throughput.counting import loss
 from lightning_throughput.counting.custom import CustomCounts
-from lightning_throughput.counting.fields import Batch, take_apart
+from lightning_throughput.counting.fields import Batch, Path, take_apart
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.engine.diagnosis import Diagnosis
@@ -15,6 +16,7 @@ from lightning_throughput.engine.learners import Learners
 from lightning_throughput.engine.micro_batch import MicroBatch
 from lightning_throughput.engine.recorder import WARMUP_STEPS, Recorder, Section
 from lightning_throughput.engine.records import BACKWARD, FORWARD, OPTIMIZER, OTHER, Activity, Part, Phase
+from lightning_throughput.flops.predict.predictor import Predictor
 from lightning_throughput.messages import Messages
 
 # So that a run of ten steps has rates, the tenth is not observed if all before it may have been.
@@ -51,8 +53,13 @@ class StepTracker:
         # Of the current micro-batch:
         self._batch: MicroBatch | None = None
         self._parts: list[Batch] = []
+        self._sums: list[loss.Sum] = []
+        self._backwards = 0
         self._compiled = self._counting_failed = False
         self._model_has_started = self._is_watching = False
+        self._is_usual = False  # it is neither observed nor timed, and nothing has compiled or failed
+        self._unread_lists: Container[Path] = ()
+        self._prepare_next_batch()
 
     def section(self, kind: str, name: str, phase: Phase = OTHER) -> AbstractContextManager[None]:
         """A context, to keep and reuse, that gives a name to time outside the model.
@@ -83,9 +90,8 @@ class StepTracker:
             self._batch.from_batch += (self._custom.from_batch(batch),)
         try:
             # We keep references to the tensors before the step, which may pop or overwrite the batch's entries.
-            predictor = self._learners.predictor
             for part in parts:
-                self._parts.append(take_apart(part, predictor.batch_use.unread_lists if predictor else ()))
+                self._parts.append(take_apart(part, self._unread_lists))
             if self._checksums.wants_batch:
                 self._checksums.add_batch(self._parts)
         except Exception as error:
@@ -93,44 +99,43 @@ class StepTracker:
 
     def start_model(self, may_observe: bool = True) -> None:
         """Work from here to `stop_model` is the model's, but for the optimizer's phase."""
-        counter, predictor = self._learners.counter, self._learners.predictor
+        predictor = self._learners.predictor
         if self._batch is None or self._model_has_started or predictor is None:
             return
         self._model_has_started = self._is_watching = True
         if self._recorder.steps == _STEP_KEPT_FOR_RATES:
             may_observe = may_observe and self._has_measured_a_step and self._world_size == 1
         try:
-            is_observed = predictor.start(self._parts, counter, may_observe)
-            if counter:
-                predictor.probes.listener = counter.start(is_observed, self._checksums)
+            if predictor.start(self._parts, self._learners.counter, may_observe):
+                self._begin_observed(predictor)
         except Exception as error:
+            self._is_usual = False
             self._learners.stop_predicting(error)
             return
-        if is_observed:
-            self._recorder.on_enter = self._keep_optimizer_from_observer
-        elif self._timed_step.is_wanted and may_observe:
+        if self._timed_step.is_wanted and may_observe and not predictor.observer:
+            self._is_usual = False
             self._timed_step.start_if_due(predictor)
 
-    def begin_backward(self, loss: torch.Tensor) -> Activity:
-        counter, predictor = self._learners.counter, self._learners.predictor
-        if self._is_watching and predictor:
-            predictor.backwards += 1
+    def begin_backward(self, value: torch.Tensor) -> Activity:
+        if self._is_watching:
+            self._backwards += 1
+            counter = self._learners.counter
             if counter and counter.reads_loss:
                 try:
-                    counter.read_loss(loss)
+                    self._sums += loss.find_sums(value)
                 except Exception as error:
                     self._stop_counting_this_batch(error)
         return self.enter(BACKWARD)
 
     def stop_model(self) -> None:
+        predictor = self._learners.predictor
         if self._is_watching:
             self._is_watching = False
-            if self._timed_step.has_begun:
-                self._timed_step.stop()
-            self._recorder.on_enter = None
             try:
-                if predictor := self._learners.predictor:
-                    predictor.stop()
+                if not self._is_usual:
+                    self._stop_observing_or_timing()
+                if predictor:
+                    predictor.probes.stop()
             except Exception as error:
                 self._learners.stop_predicting(error)
         self.enter(OTHER)
@@ -141,7 +146,7 @@ class StepTracker:
             self._batch.from_step += (self._custom.from_step(counts),)
 
     def note_compilation(self, _: Any) -> None:
-        self._compiled = True
+        self._compiled, self._is_usual = True, False
         if self._learners.predictor:
             self._learners.predictor.probes.keep_out_of_compiled_code()
 
@@ -149,13 +154,12 @@ class StepTracker:
         recorder, batch = self._recorder, self._batch
         if self._is_watching or recorder.activity is not OTHER:
             self.stop_model()
-        if batch is not None:
-            self._take_notes(batch)
+        if batch is not None and self._is_usual and self._take_usual_notes(batch):
             recorder.add(batch)
-            if batch.disturbed or self._timed_step.has_begun:
-                self._leave_step_out(batch)
-            self._batch, self._parts = None, []
-        self._compiled = self._counting_failed = self._model_has_started = False
+            self._batch, self._parts, self._sums, self._backwards = None, [], [], 0
+            self._model_has_started = False
+        else:
+            self._end_unusual_batch(batch)
         if not ends_step:
             return
         if self._left_out_as is None:
@@ -169,32 +173,83 @@ class StepTracker:
         self._timed_step.abandon()
         if self._is_watching:
             self.stop_model()
-        self._batch, self._parts = None, []
-        self._counting_failed = self._model_has_started = False
+        if self._learners.predictor:
+            self._learners.predictor.abandon()
+        self._prepare_next_batch()
+
+    def _take_usual_notes(self, batch: MicroBatch) -> bool:
+        """Returns False, having done nothing, unless a settled micro-batch has made the same calls."""
+        counter, predictor = self._learners.counter, self._learners.predictor
+        if not (counter and predictor and self._model_has_started and predictor.probes.calls and len(self._parts) == 1):
+            return False
+        batch.estimate = predictor.end_as_before(self._backwards)
+        if batch.estimate is None:
+            return False
+        try:
+            batch.pending = counter.end(self._parts, batch.estimate, self._sums)
+        except Exception as error:
+            self._messages.failed("Counting", error)
+        return True
+
+    def _end_unusual_batch(self, batch: MicroBatch | None) -> None:
+        if batch is not None:
+            self._take_notes(batch)
+            self._recorder.add(batch)
+            if batch.disturbed or self._timed_step.has_begun:
+                self._leave_step_out(batch)
+        self._compiled = False
+        self._prepare_next_batch()
 
     def _take_notes(self, batch: MicroBatch) -> None:
         """Values are copied after the step, which may have masked labels in place."""
-        counter = self._learners.counter
+        counter, parts = self._learners.counter, self._parts
         predictor = self._learners.predictor if self._model_has_started else None
         grids: Sequence[Grid] = ()
         if counter and not self._counting_failed:
             try:
-                if predictor and counter.follows_trained_text and predictor.was_skipped:
-                    batch.pending = counter.end_skipped(self._parts)
+                if predictor and predictor.was_skipped(self._backwards) and counter.follows_trained_text:
+                    batch.pending = counter.end_skipped(parts)
                 elif predictor and predictor.observer:
                     attention = predictor.observed_attention()
-                    batch.pending, grids = counter.end_observed(self._parts, attention, self._checksums)
+                    batch.pending, grids = counter.end_observed(parts, self._sums, attention, self._checksums)
                 else:
-                    batch.pending = counter.end(self._parts)
+                    shapes = (parts[0].signature if parts else (), *(predictor.probes.calls if predictor else ()))
+                    batch.pending = counter.end(parts, shapes, self._sums)
             except Exception as error:
                 self._messages.failed("Counting", error)
         batch.disturbed = self._compiled
         if predictor:
             try:
-                batch.estimate = predictor.end(self._parts, grids, self._compiled, counter.tapped if counter else ())
+                tapped = counter.tapped if counter else ()
+                batch.estimate = predictor.end(parts, grids, self._backwards, self._compiled, tapped)
                 batch.disturbed |= batch.estimate.was_observed
             except Exception as error:
                 self._learners.stop_predicting(error)
+
+    def _prepare_next_batch(self) -> None:
+        """With what this one may have taught."""
+        self._batch, self._parts, self._sums, self._backwards = None, [], [], 0
+        self._counting_failed = self._model_has_started = False
+        self._is_usual = not self._compiled
+        counter, predictor = self._learners.counter, self._learners.predictor
+        if counter:
+            counter.reset()
+        if predictor:
+            predictor.probes.listener = counter.tap if counter else None
+            self._unread_lists = predictor.batch_use.unread_lists
+
+    def _begin_observed(self, predictor: Predictor) -> None:
+        self._is_usual = False
+        self._recorder.on_enter = self._keep_optimizer_from_observer
+        if counter := self._learners.counter:
+            counter.begin_observed(self._checksums)
+            predictor.probes.listener = counter.tap
+
+    def _stop_observing_or_timing(self) -> None:
+        self._timed_step.stop()
+        self._recorder.on_enter = None
+        if self._learners.predictor:
+            self._learners.predictor.stop_observing()
 
     def _leave_step_out(self, batch: MicroBatch) -> None:
         if self._timed_step.has_begun:
@@ -220,5 +275,5 @@ class StepTracker:
             predictor.observer.set_optimizing(activity is OPTIMIZER)
 
     def _stop_counting_this_batch(self, error: Exception) -> None:
-        self._counting_failed = True
+        self._counting_failed, self._is_usual = True, False
         self._messages.failed("Counting", error)

@@ -29,6 +29,8 @@ class BaseRun(ABC):
 
     def after_step(self, step: int) -> None:
         """`step` counts from zero. At a log step this is a collective, so all ranks must call it at the same point."""
+        if (step + 1) % self.monitor.steps_between_duties:
+            return
         row = self.monitor.after_step(step, self._remaining_seconds)
         if self.monitor.should_stop:
             self._stop()

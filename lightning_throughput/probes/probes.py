@@ -1,6 +1,6 @@
 """Intercepts the calls of some layers, and notes the shapes of their inputs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -23,6 +23,8 @@ PlainCall = tuple[int, bool, tuple[tuple[int, ...], ...]]  # the fields of a `Ca
 
 
 class CallListener(Protocol):
+    layers: Container[int]  # whose calls it is told of
+
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Returns whether `left` is to follow."""
 
@@ -46,7 +48,7 @@ class Probes:
             layer.index: modules.Interceptor(layer.module, partial(self._on_call, layer)) for layer in layers
         }
         self._attached: set[int] = set()
-        self.listener: CallListener | None = None  # until the step stops
+        self.listener: CallListener | None = None
         self._is_in_step = self._is_in_new_work = False
         self._error: Exception | None = None
         if compiler.is_in_use():
@@ -76,7 +78,7 @@ class Probes:
         self.calls, self._is_in_step = [], True
 
     def stop(self) -> None:
-        self.listener, self._is_in_step = None, False
+        self._is_in_step = False
         if self._error:
             error, self._error = self._error, None
             raise error
@@ -91,9 +93,8 @@ class Probes:
                 return self._call_new_work(context, partial(self._on_call, layer, call, *args, **kwargs))
         listener = self.listener
         try:
-            values = (*args, *kwargs.values()) if kwargs else args
-            self.calls.append((layer.index, has_grad, shapes_among(values)))
-            if listener is not None and not listener.entered(layer, args, kwargs):
+            self.calls.append((layer.index, has_grad, shapes_among((*args, *kwargs.values()) if kwargs else args)))
+            if not (listener and layer.index in listener.layers and listener.entered(layer, args, kwargs)):
                 listener = None
         except Exception as error:
             self._error, listener = error, None

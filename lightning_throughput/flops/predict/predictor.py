@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -32,7 +32,7 @@ from lightning_throughput.probes.selection import Selection
 _REMEDY = "pass flops= or flops_per_token="
 _FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
-_MAX_SETTLED_SHAPES = 1024
+_MAX_SETTLED_SHAPES, _MAX_ESTIMATES_OF_A_SHAPE = 1024, 4
 _ERROR_WORTH_A_MESSAGE = 0.01
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
@@ -63,9 +63,7 @@ class _Plan:
     shapes: BatchShapes
     is_survey: bool
     is_reusable: bool
-    # Of the last micro-batch that it served:
-    calls: list[PlainCall] | None = None
-    estimate: Estimate | None = None
+    estimates: dict[tuple[Any, ...], Estimate] = field(default_factory=dict)  # by activity and calls
 
 
 class _NewWork(NamedTuple):
@@ -76,7 +74,7 @@ class _NewWork(NamedTuple):
 
 
 class Predictor:
-    """Call `start`, `stop` and `end` for each micro-batch, and `price` once its grids have been read.
+    """For each micro-batch call `start`, `probes.stop` and `end`, and `price` once its grids have been read.
 
     `speedup(bits)` is how much faster the device's peak is for operands of that width than for 16 bits.
     """
@@ -114,48 +112,44 @@ class Predictor:
         self._new_work: _NewWork | None = None
         self._may_observe = False
         self._first_node = 0
-        self.backwards = 0  # the caller counts its backward passes here
 
     def close(self) -> None:
-        self._watching.undo()
+        self.abandon()
         self._attachment.undo()
-        self._is_attached, self._plan, self.observer = False, None, None
+        self._is_attached = False
 
     def begin_another_run(self, messages: Messages) -> None:
         self._messages, self.total = messages, FlopTotal()
+        self._attach()
 
     def start(self, parts: Sequence[Batch], documents: Documents | None, may_observe: bool) -> bool:
         """Returns whether this micro-batch is observed."""
-        if not self._is_attached:
-            self._attachment.on_undo(lambda: self.probes.attach_to(()))
-            self._attach_selected()
-            self._is_attached = True
-        self.observer = self._new_work = None
         if self._trainable.has_changed():
             self._settled.clear()
-        plan = self._settled.get(parts[0].signature) if len(parts) == 1 else None
-        if plan is None or self.schedule.batches >= self.schedule.quiet_until:
-            plan = self._new_plan(parts, documents, may_observe)
-        self._plan, self._may_observe = plan, may_observe
-        self._first_node, self.backwards = self._nodes_created(), 0
+        self._may_observe = may_observe
+        self._plan = self._settled.get(parts[0].signature) if len(parts) == 1 else None
+        if self._plan is None or self.schedule.batches >= self.schedule.quiet_until:
+            self._plan = self._new_plan(parts, documents, may_observe)
+            if self.observer:
+                dispatch.watch(self.observer, self._watching)
+        self._first_node = self._nodes_created()
         self.probes.start()
-        if self.observer is None:
-            return False
-        dispatch.watch(self.observer, self._watching)
-        return True
+        return self.observer is not None
 
-    def stop(self) -> None:
-        if self.observer:
-            self._watching.undo()
-        self.probes.stop()
+    def stop_observing(self) -> None:
+        self._watching.undo()
 
-    @property
-    def was_skipped(self) -> bool:
-        """After `stop`. Compiled code may have run layers without their probes, and then backward tells."""
-        return not self.probes.calls and not (self.backwards and compiler.is_in_use())
+    def abandon(self) -> None:
+        """Forget a micro-batch that began and never ended."""
+        self._watching.undo()
+        self._plan = self.observer = self._new_work = None
+
+    def was_skipped(self, backwards: int) -> bool:
+        """Compiled code may have run layers without their probes, and then backward tells."""
+        return not self.probes.calls and not (backwards and compiler.is_in_use())
 
     def observed_attention(self) -> ObservedAttention:
-        """After `stop`, if the micro-batch was observed."""
+        """After the step, if the micro-batch was observed."""
         assert self.observer
         calls = [work.attention for work in self.observer.works if work.attention]
         written_out = [work.extents for work in self.observer.works if len(work.extents) == 4 and not work.convolution]
@@ -165,18 +159,26 @@ class Predictor:
             keeps_to_documents=any(call.pattern.starts is not None for call in calls),
         )
 
-    def end(self, parts: Sequence[Batch], grids: Sequence[Grid], compiled: bool, tapped: Collection[int]) -> Estimate:
-        """`grids` are needed only of an observed micro-batch. `tapped` are the layers that counting wants probed."""
-        plan, self._plan = self._plan, None
-        assert plan
-        activity = None if compiled else (self._nodes_created() - self._first_node) * (1 + self.backwards)
-        estimate = plan.estimate
-        is_as_before = estimate and estimate.step.activity == activity and plan.calls == self.probes.calls
-        if estimate and is_as_before and len(parts) == 1 and self._new_work is None:
+    def end_as_before(self, backwards: int) -> Estimate | None:
+        """Ends a micro-batch of one part that did what a settled one has done. If it did not, call `end`."""
+        if self._plan is None or self._new_work:
+            return None
+        activity = (self._nodes_created() - self._first_node) * (1 + backwards)
+        estimate = self._plan.estimates.get((activity, *self.probes.calls))
+        if estimate:
             self.schedule.batches += 1
+        return estimate
+
+    def end(
+        self, parts: Sequence[Batch], grids: Sequence[Grid], backwards: int, compiled: bool, tapped: Collection[int]
+    ) -> Estimate:
+        """`grids` are needed only of an observed micro-batch. `tapped` are the layers that counting wants probed."""
+        if len(parts) == 1 and not compiled and (estimate := self.end_as_before(backwards)):
             return estimate
-        estimate = self._estimate(plan, parts, activity, list(grids), tapped)
-        self.observer = self._new_work = None
+        assert self._plan
+        activity = None if compiled else (self._nodes_created() - self._first_node) * (1 + backwards)
+        estimate = self._estimate(self._plan, parts, activity, list(grids), tapped)
+        self._plan = self.observer = self._new_work = None
         self.schedule.end_batch()
         return estimate
 
@@ -214,6 +216,7 @@ class Predictor:
         return Observations(steps, spread, *self._float32)
 
     def _new_plan(self, parts: Sequence[Batch], documents: Documents | None, may_observe: bool) -> _Plan:
+        self._attach()
         model, shapes = self._cost_model(), self.batch_use.shapes(parts)
         # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
         is_needed = model.needs(shapes if self._grown_batch is None else self._grown_batch)
@@ -262,7 +265,9 @@ class Predictor:
                 return estimate
             estimate.cost = prediction.cost
         if plan.is_reusable and not (new_work or has_grown or compiled):
-            plan.calls, plan.estimate = self.probes.calls, estimate
+            if len(plan.estimates) >= _MAX_ESTIMATES_OF_A_SHAPE:
+                plan.estimates.clear()
+            plan.estimates[(activity, *self.probes.calls)] = estimate
             self._settled[parts[0].signature] = plan
             if len(self._settled) > _MAX_SETTLED_SHAPES:
                 del self._settled[next(iter(self._settled))]
@@ -276,6 +281,12 @@ class Predictor:
                 del self._cost_models[next(iter(self._cost_models))]
             model = self._cost_models[fingerprint] = CostModel(self._view)
         return model
+
+    def _attach(self) -> None:
+        if not self._is_attached:
+            self._attachment.on_undo(lambda: self.probes.attach_to(()))
+            self._attach_selected()
+            self._is_attached = True
 
     def _attach_selected(self) -> None:
         self.probes.attach_to([*self._view.probes, *self._tapped])

@@ -113,11 +113,14 @@ class Schedule:
             due.append(self._next_pace_look)
         self.quiet_until = min(due) if self.observed >= _FIRST_LOOKS else 0
 
-    def note_pace(self, seconds_per_flop: float) -> None:
-        self._paces.append(seconds_per_flop)
-        if len(self._paces) < _PACE_BLOCK:
-            return
-        pace, self._paces = median(self._paces), []
+    def note_paces(self, seconds_per_flop: list[float]) -> None:
+        """One for each step."""
+        self._paces += seconds_per_flop
+        while len(self._paces) >= _PACE_BLOCK:
+            self._compare_pace(median(self._paces[:_PACE_BLOCK]))
+            del self._paces[:_PACE_BLOCK]
+
+    def _compare_pace(self, pace: float) -> None:
         if self._usual_pace is None:
             self._usual_pace, self._blocks_off_pace = pace, 0
         elif self._usual_pace / _PACE_CHANGE <= pace <= self._usual_pace * _PACE_CHANGE:

@@ -14,7 +14,7 @@ _MAX_WAITING = 512
 _LARGEST_ERROR = 0.01
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Estimate:
     """What is known of a micro-batch's cost when it ends."""
 
@@ -69,6 +69,9 @@ class FlopTotal:
         guess = estimate.model.guess(estimate.step)
         if estimate.model.rows and estimate.has_new_documents(grids):  # they could spare most of its attention
             guess = guess._replace(error=guess.error + guess.flops * estimate.model.rows.attention_share)
+        grids = [
+            grid if grid.ids is None else grid._replace(ids=grid.ids.copy()) for grid in grids
+        ]  # to outlast a step
         self._waiting.append(_Waiting(estimate, grids, guess))
         if len(self._waiting) > _MAX_WAITING:
             guess = self._waiting.pop(0).guess

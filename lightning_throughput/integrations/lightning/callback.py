@@ -77,22 +77,20 @@ class ThroughputMFUCallback(Integration[Run], EitherCallback):
         loop = Loop(trainer, "fit")
         self._start(loop, self._messages.attempt("Restoring the totals", self._totals_so_far, loop) or {})
 
-    @harmless
+    # These four run at every step, and go without `harmless`: the methods that they call never raise.
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
             self._run.begin_batch(batch)
 
-    @harmless
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         if self._run:
             self._run.begin_backward(loss)
 
-    @harmless
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if self._run:
             self._run.end_backward()
 
-    @harmless
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run:
             self._run.end_batch()

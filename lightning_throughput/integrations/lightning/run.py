@@ -39,7 +39,6 @@ class Run(BaseRun):
         self._phase_before_backward: Activity = FORWARD
         self._epoch = loop.trainer.current_epoch
         self._totals_being_saved: Totals | None = None
-        self._model_context = _ModelContext(self)
         self._fetch_patches = Patches()
 
     def attach(self) -> None:
@@ -88,12 +87,15 @@ class Run(BaseRun):
             self.tracker.enter(self._phase_before_backward)
 
     def end_batch(self) -> None:
-        ended_a_step = self._end_batch_once()
-        self._model_has_run, self._batch_ended_a_step = False, None
-        if not self.loop.is_training:
-            self.tracker.enter(DATA_WAIT)
-        elif ended_a_step:
-            self.after_step(self.loop.step)
+        try:
+            ended_a_step = self._end_batch_once()
+            self._model_has_run, self._batch_ended_a_step = False, None
+            if not self.is_training:
+                self.tracker.enter(DATA_WAIT)
+            elif ended_a_step:
+                self.after_step(self.loop.step)
+        except Exception as error:
+            self.messages.failed("Measuring", error)
 
     def end_epoch(self) -> None:
         self._epoch = self.loop.trainer.current_epoch
@@ -148,7 +150,7 @@ class Run(BaseRun):
 
     def _follow_actions(self) -> None:
         own: dict[str, Any] = {
-            "run_training_batch": self._model_context,
+            "run_training_batch": self,
             "run_training_epoch": _EpochContext(self.tracker),
         }
         follow_actions(self.loop.trainer, own, self.tracker, self.messages, self._patches)
@@ -167,14 +169,15 @@ class Run(BaseRun):
 
     # The step
 
-    def start_model(self) -> None:
+    def __enter__(self) -> None:
+        """As a context, the run brackets a step with its backward pass and optimizer."""
         if self._fetches_in_step:  # the model starts once it has its first batch
             self._outputs.flush()
             self.messages.attempt("Counting", self._follow_fetches)
         else:
             self.tracker.start_model(not self._is_profiling or self._may_observe())
 
-    def stop_model(self) -> None:
+    def __exit__(self, *_: Any) -> None:
         self.tracker.stop_model()
         self._model_has_run = True
         if self._fetches_in_step:
@@ -202,7 +205,7 @@ class Run(BaseRun):
         return fetched
 
     def _evaluation_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._model_context:
+        with self:
             return self._step_with_counts(step, *args, **kwargs)
 
     def _step_with_counts(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -248,19 +251,6 @@ class Run(BaseRun):
 def _within(section: AbstractContextManager[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with section:
         return function(*args, **kwargs)
-
-
-class _ModelContext:
-    """Brackets a step with its backward pass and optimizer."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def __enter__(self) -> None:
-        self._run.start_model()
-
-    def __exit__(self, *_: Any) -> None:
-        self._run.stop_model()
 
 
 class _EpochContext(nullcontext[None]):
