@@ -46,11 +46,14 @@ def _has_hook(saved: Any) -> bool:
     return getattr(saved, "unpack_hook", None) is not None  # before torch 2.10 there is no way to ask
 
 
-def saved_target(node: Any) -> tuple[torch.Tensor | None, int]:
-    """The target of a negative log-likelihood, as `saved_tensor` would give it, and the index that it ignores."""
-    target = None if _has_hook(node._raw_saved_target) else node._saved_target
+def saved_by_nll_loss(node: Any) -> tuple[torch.Tensor, torch.Tensor | None, int] | None:
+    """Its target, the weights of its classes and the index that it ignores. None as for `saved_tensor`."""
+    if _has_hook(node._raw_saved_target):
+        return None
     ignored = node._saved_ignore_index
-    return target, ignored - 2**64 if ignored >= 2**63 else ignored  # negative numbers come back unsigned
+    if ignored >= 2**63:  # negative numbers come back unsigned
+        ignored -= 2**64
+    return node._saved_target, node._saved_weight, ignored
 
 
 def reduces(node: Any) -> bool:

@@ -20,7 +20,7 @@ from lightning_throughput.counting.reading import Counted, LossRule, Reading, ad
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.counting.text import copy_text
-from lightning_throughput.counting.witness import ObservedAttention, Witness
+from lightning_throughput.counting.witness import ObservedOperators, Witness
 from lightning_throughput.options import Options
 
 
@@ -77,12 +77,12 @@ class Counter:
         return Pending.of(*self._reader.read_without_text(parts))
 
     def end_observed(
-        self, parts: Sequence[Batch], sums: list[Sum], attention: ObservedAttention, checksums: Checksums
+        self, parts: Sequence[Batch], sums: list[Sum], operators: ObservedOperators, checksums: Checksums
     ) -> tuple[Pending, list[Grid]]:
         """This waits for the device."""
         witness = self.tap
         assert isinstance(witness, Witness)
-        witness.attention = attention
+        witness.operators = operators
         self._learn(witness, parts)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
@@ -90,7 +90,8 @@ class Counter:
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
         if grids:
-            self._loss.learn(pending.reading, grids, witness.scored_positions(), self._ignore_index)
+            ignores_labels = self._reader.plan.ignores_labels
+            self._loss.learn(pending.reading, grids, witness.scored_positions(), ignores_labels, self._ignore_index)
             pending.reading.use_loss_rule(self._loss.rule)
         return pending, grids
 
@@ -122,6 +123,6 @@ class Counter:
                 first_inputs = list(witness.first_inputs.values())
                 reader.sequences.learn(layout.padded_sequence, part.values, first_inputs, witness.packs_sequences)
         reader.plan.learn(witness, fields, batch_texts, self._hints)
-        reader.always_keeps_ids |= witness.attention.keeps_to_documents
+        reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers

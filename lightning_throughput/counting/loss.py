@@ -43,8 +43,7 @@ def find_sums(loss: torch.Tensor) -> list[Sum]:
     if type(node).__name__ == "DivBackward0" and node.next_functions[1][0] is None:  # by the accumulation
         node = node.next_functions[0][0]
     if type(node).__name__ == "NllLossBackward0":  # the usual case needs no search
-        target, ignore_index = autograd.saved_target(node)
-        return [] if target is None else [Sum(target.numel(), node, (target,), ignore_index)]
+        return _cross_entropy(node)
     return _search(node)
 
 
@@ -79,14 +78,27 @@ def _add(current: Sum, picker: Any, found: list[Sum]) -> None:
 
 
 def _add_cross_entropy(node: Any, current: Sum | None, found: list[Sum]) -> None:
-    target, ignore_index = autograd.saved_target(node)
-    if target is None:
-        return
-    if current is None or autograd.reduces(node):
-        current = Sum(target.numel())
-    current.targets += (target,)
-    current.ignore_index = ignore_index
-    _add(current, node, found)
+    for own in _cross_entropy(node):
+        if current is None or autograd.reduces(node):
+            found.append(own)
+            continue
+        current.targets += own.targets
+        current.ignore_index = own.ignore_index
+        for weights in own.kept_where:
+            _note_mask(weights, current, keeps=True)
+        _add(current, node, found)
+
+
+def _cross_entropy(node: Any) -> list[Sum]:
+    """Empty if its target cannot be had."""
+    saved = autograd.saved_by_nll_loss(node)
+    if saved is None:
+        return []
+    target, class_weights, ignore_index = saved
+    if class_weights is None:
+        return [Sum(target.numel(), node, (target,), ignore_index)]
+    weights = class_weights[target.long().clamp(0, len(class_weights) - 1)]  # padding may have a weight of 0
+    return [Sum(target.numel(), node, (target,), ignore_index, kept_where=(weights,))]
 
 
 def _note_selection(node: Any, name: str, current: Sum) -> bool:

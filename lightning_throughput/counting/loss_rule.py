@@ -18,13 +18,22 @@ class LossRuleChoice:
         self.rule = LossRule.BATCH_LABELS
         self._agreed: list[LossRule] | None = None  # None until a step has given evidence
 
-    def learn(self, reading: Reading, grids: list[Grid], gets_gradient: list[np.ndarray], ignore_index: int) -> None:
+    def learn(
+        self,
+        reading: Reading,
+        grids: list[Grid],
+        gets_gradient: list[np.ndarray],
+        ignores_labels: bool,
+        ignore_index: int,
+    ) -> None:
         counts = {rule: count_loss_tokens(reading, rule, grids, ignore_index) for rule in LossRule}
         possible = [rule for rule, count in counts.items() if count is not None]
         witnessed = sum(int(np.count_nonzero(positions)) for positions in gets_gradient)
         if not witnessed:
             if self._agreed is None:
                 self.rule = next((rule for rule in _NEED_NO_CHECK if rule in possible), self.rule)
+                if ignores_labels and self.rule is not LossRule.GRAPH:
+                    self.rule = LossRule.NOTHING
             return
         if self._agreed and self.rule is LossRule.GRAPH and reading.sums:
             return  # later steps would only add clipped tokens, which have no gradient either
@@ -39,8 +48,11 @@ class LossRuleChoice:
 
 def _graph_agrees(reading: Reading, gets_gradient: list[np.ndarray], witnessed: int) -> bool:
     """A regulariser may reach more positions than are scored. A zero advantage leaves a whole row without gradient."""
-    is_scored = np.concatenate([one.is_scored() for one in reading.sums])
+    by_loss = [one.is_scored() for one in reading.sums]
+    is_scored = np.concatenate(by_loss)
     if witnessed >= _LEAST_SHARE_WITH_GRADIENT * np.count_nonzero(is_scored):
+        return True
+    if any(np.count_nonzero(scored) == witnessed for scored in by_loss):  # it has a head of its own, the last to run
         return True
     if len(gets_gradient) > 1 or gets_gradient[0].ndim != 2 or is_scored.size % len(gets_gradient[0]):
         return False

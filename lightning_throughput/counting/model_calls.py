@@ -1,6 +1,7 @@
 """Keeps the token ids that the model receives in a step, with the arguments of the calls that brought them there."""
 
 from collections.abc import Container, Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from lightning_throughput.probes.layers import Layer
 # Generation calls the model once a token. Only the first of such calls is ever counted.
 _MAX_CALLS_WITHOUT_GRAD = 8
 _INTEGERS = (torch.int64, torch.int32)
+WIDEST_TUPLE = 3  # (head, relation, tail) or (user, item), which are no sequences
 
 
 class Caller(NamedTuple):
@@ -76,7 +78,21 @@ def ids_calls(calls: Iterable[TappedCall]) -> list[IdsCall]:
     for call in calls:
         *callers, own = [_caller(*frame) for frame in call.stack]
         found.append(IdsCall(own.layer, call.has_grad, call.ids, [*callers, own] if own.layer.is_compiled else callers))
-    return found
+    return _with_time_steps_joined(found) if len(found) > WIDEST_TUPLE else found
+
+
+def _with_time_steps_joined(calls: list[IdsCall]) -> list[IdsCall]:
+    """A recurrent model may embed its rows one column at a time."""
+    joined = []
+    for _, group in groupby(calls, lambda call: (call.layer, call.has_grad, call.ids.shape)):
+        run = list(group)
+        first = run[0]
+        columns = {call.ids.data_ptr(): call.ids for call in run}  # a closure may run them all again
+        if first.has_grad and first.ids.shape[1:] in ((), (1,)) and len(columns) > WIDEST_TUPLE:
+            joined.append(first._replace(ids=torch.column_stack(list(columns.values()))))
+        else:
+            joined += run
+    return joined
 
 
 def embeddings_in(layer: Layer) -> list[nn.Module]:

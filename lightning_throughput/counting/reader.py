@@ -65,7 +65,8 @@ class Reader:
                 reading.call_labels = _labels_of(wanted, call_texts)
             if reading.loss_rule is LossRule.GRAPH and not reading.sums and not counted:
                 reading.loss_rule = LossRule.BATCH_LABELS  # the step never ran the model
-            shows_padding = any(one.is_in_chunks for one in reading.sums) and reading.texts[0].mask is None
+            has_no_targets = reading.loss_rule is LossRule.NOTHING or any(one.is_in_chunks for one in reading.sums)
+            shows_padding = has_no_targets and reading.texts[0].mask is None
             if takes_all or shows_padding or reading.loss_rule is LossRule.BATCH_LABELS:
                 reading.batch_labels = _labels_of(wanted, batch_texts)
         self._wanted = Wanted()  # which lets go of the tensors
@@ -109,7 +110,10 @@ class Reader:
                     reading.texts.append(TextCopy(source.rows, source.width, is_target=True))
                     continue
                 ids = source.grid_of(text.ids) if text.ids else None
-                reading.texts.append(copy_text(self._wanted, source.rows, source.width, ids, [source], needs_ids))
+                width = source.width
+                if ids is not None and self.plan.drops_last_column:
+                    ids, width = ids[:, :-1], width - 1
+                reading.texts.append(copy_text(self._wanted, source.rows, width, ids, [source], needs_ids))
                 reading.is_time_first = source.is_time_first
                 if text.mask_kind == "unsure":
                     reading.unsure_mask_doubt = layout.doubt()

@@ -32,6 +32,7 @@ class LossRule(Enum):
     TOKENS_BUT_LAST = "every token that has another after it"
     POSITIONS = "every position, padding included"
     POSITIONS_BUT_LAST = "every position that has another after it"
+    NOTHING = "the step has labels, but uses none"
     UNKNOWN = "none of these agrees with the gradient"
 
 
@@ -99,8 +100,7 @@ def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignor
     if rule is LossRule.GRAPH:
         if not reading.sums:
             return None
-        has_several_losses = len(reading.sums) > 1 and len(grids) == 1
-        if has_several_losses and all(one.covers(grids[0].rows, grids[0].width) for one in reading.sums):
+        if len(reading.sums) > 1 and len(grids) == 1 and _overlap(reading.sums, grids[0]):
             return _scored_by_any(reading.sums, grids[0], reading.is_time_first)
         scored = sum([int(np.count_nonzero(one.is_scored())) for one in reading.sums])
         return scored if len(reading.sums) % reading.passes else scored / reading.passes
@@ -108,6 +108,8 @@ def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignor
         copies = reading.call_labels if rule is LossRule.CALL_LABELS else reading.batch_labels
         counts = [labels.loss_tokens(labels.targets(ignore_index)) for labels in copies]
         return sum(filter(None, counts)) if any(count is not None for count in counts) else None
+    if rule is LossRule.NOTHING:
+        return None
     if rule is LossRule.UNKNOWN:
         return math.nan
     scored_grids = [grid for grid in grids if grid.is_target] or grids
@@ -117,8 +119,16 @@ def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignor
     return sum(grid.rows * grid.width for grid in scored_grids) - (rows if rule is LossRule.POSITIONS_BUT_LAST else 0)
 
 
+def _overlap(sums: list[SumCopy], grid: Grid) -> bool:
+    """Whether the losses score the same rows, as against each a chunk. One that looks further ahead stops sooner."""
+    positions = [one.positions for one in sums]
+    are_rows = all(count % grid.rows == 0 and count <= grid.rows * grid.width for count in positions)
+    is_one_whole = any(one.covers(grid.rows, grid.width) for one in sums)
+    return is_one_whole and are_rows and sum(positions) > grid.rows * grid.width
+
+
 def _scored_by_any(sums: list[SumCopy], grid: Grid, is_time_first: bool) -> int:
-    """A position that several losses score, as in deep supervision, counts once."""
+    """A position that several losses score, as in deep supervision or multi-token prediction, counts once."""
     scored = np.zeros((grid.rows, grid.width), bool)
     for one in sums:
         by_row = as_rows(one.is_scored(), grid.rows, is_time_first)

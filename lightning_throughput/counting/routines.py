@@ -51,7 +51,7 @@ class Pending:
 
 class _Source(NamedTuple):
     place: int  # among all values of the step
-    kind: type
+    kind: Any  # its class
     shape: tuple[int, ...]
     dtype: Any
 

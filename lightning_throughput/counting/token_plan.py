@@ -10,7 +10,7 @@ import torch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.model_calls import IdsCall, embeddings_in, ids_calls, largest_embedding
+from lightning_throughput.counting.model_calls import WIDEST_TUPLE, IdsCall, embeddings_in, ids_calls, largest_embedding
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 
@@ -18,7 +18,7 @@ _DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
 _MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
 _SMALLEST_VOCABULARY_IN_A_TABLE = 64
 _LARGEST_ALPHABET = 1000
-_WIDEST_TUPLE = 3  # (head, relation, tail) or (user, item), which are no sequences
+_FURTHEST_SHIFT = 8  # tokens
 
 
 class Role(Enum):
@@ -40,12 +40,15 @@ class TokenPlan:
     pad_ids: set[int] = field(default_factory=set)
     embeds_other_things: bool = False  # such as the columns of a table
     looks_up_items: bool = False  # so the batch's other grids of ids are items, and no labels
+    ignores_labels: bool = False  # the batch has some, and no operator reads them
+    drops_last_column: bool = False  # of ids that reach no embedding, as when they are made one-hot
 
     def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
         calls = [call for call in ids_calls(witness.calls) if not _is_auxiliary(call)]
         tokens = [call for call in calls if _holds_tokens(call, witness, fields, batch_texts, hints)]
         if not tokens:
             self.embeds_other_things |= any(not _may_hold_tokens(call, fields) for call in calls)
+            self.drops_last_column = bool(batch_texts) and all(_ran_one_less(text, witness) for text in batch_texts)
             return
         has_grad = any(call.has_grad for call in tokens)
         if has_grad and not self.has_grad:
@@ -55,12 +58,14 @@ class TokenPlan:
         self.has_grad = has_grad
         tokens = [call for call in tokens if call.has_grad == has_grad]
         roles: dict[int, list[Role]] = {}
-        for call, role in zip(tokens, _roles(tokens, witness, hints)):
+        for call, role in zip(tokens, _roles(tokens, witness, batch_texts, hints)):
             roles.setdefault(call.layer.index, []).append(role)
             if role is not Role.NONE:
                 self._note_embedding(call)
         self.roles.update({index: turns for index, turns in roles.items() if set(turns) != {Role.NONE}})
         self.looks_up_items |= any(witness.is_only_looked_up(call.ids) for call in tokens)
+        labels = [source.text.labels.pattern for source in batch_texts if source.text.labels]
+        self.ignores_labels = has_grad and bool(labels) and witness.operators.unread.issuperset(labels)
         ids = tokens[0].ids
         if ids.ndim == 2 and ids.shape[0] != ids.shape[1]:
             runs_time_first = witness.axes.is_time_first(tuple(ids.shape))
@@ -114,6 +119,11 @@ def _is_auxiliary(call: IdsCall) -> bool:
     return counts_up and not re.search("tok|word|wte", call.layer.name)
 
 
+def _ran_one_less(source: Source, witness: Witness) -> bool:
+    rows, width = source.rows, source.width
+    return width > 2 and witness.ran_rows_of(rows, width - 1) and not witness.ran_rows_of(rows, width)
+
+
 def _is_transposed(ids: torch.Tensor, source: Source) -> bool:
     if source.text.ids is None or (source.width, source.rows) != ids.shape:
         return False
@@ -131,7 +141,7 @@ def _is_table(fields: list[Field]) -> bool:
 
 
 def _may_hold_tokens(call: IdsCall, fields: list[Field]) -> bool:
-    return call.ids.ndim > 1 and call.ids.shape[-1] > _WIDEST_TUPLE and not _is_table(fields)
+    return call.ids.ndim > 1 and call.ids.shape[-1] > WIDEST_TUPLE and not _is_table(fields)
 
 
 def _is_predicted(call: IdsCall, witness: Witness, fields: list[Field]) -> bool:
@@ -165,7 +175,7 @@ def _holds_tokens(
     return is_time_first or has_pad_id or is_a_sequence
 
 
-def _roles(calls: list[IdsCall], witness: Witness, hints: Hints) -> list[Role]:
+def _roles(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], hints: Hints) -> list[Role]:
     names = " ".join(f"{layer.name} {type(layer.module).__name__}" for layer in witness.called.values()).lower()
     has_two_sides = hints.encoder_decoder or ("encoder" in names and "decoder" in names)
     head_positions = sum(head.positions for head in witness.head_calls)
@@ -176,14 +186,36 @@ def _roles(calls: list[IdsCall], witness: Witness, hints: Hints) -> list[Role]:
         is_last_and_scored = number == len(calls) - 1 and call.ids.numel() == head_positions
         is_in_decoder = not call.layer.is_compiled and bool(_DECODER.search(path))
         is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
-        is_added = any(_is_added_to(call, other) for other in earlier[-1:])
         if is_named_target or (earlier and has_two_sides and is_last_and_scored):
             roles.append(Role.TARGET)
-        elif is_added or _spells_words(call, calls) or (earlier and witness.is_only_looked_up(call.ids)):
+        elif _spells_words(call, calls) or (earlier and _adds_no_positions(call, earlier, witness, batch_texts)):
             roles.append(Role.NONE)
         else:
             roles.append(Role.TOKENS)
     return roles
+
+
+def _adds_no_positions(call: IdsCall, earlier: list[IdsCall], witness: Witness, batch_texts: list[Source]) -> bool:
+    if _is_added_to(call, earlier[-1]) or witness.is_only_looked_up(call.ids):
+        return True
+    return len(batch_texts) == 1 and _is_another_pass(call, earlier[0], batch_texts[0])
+
+
+def _is_another_pass(call: IdsCall, first: IdsCall, text: Source) -> bool:
+    """Whether it has the first call's ids again: shifted, as in multi-token prediction, or corrupted, as in ELECTRA.
+
+    The very same ids are left to the reader, since a closure may run any number of times.
+    """
+    for shape in (call.ids.shape, first.ids.shape):
+        if len(shape) != 2 or shape[0] != text.rows or not 0 <= text.width - shape[1] <= _FURTHEST_SHIFT:
+            return False
+    ids, first_ids = snapshot.read_now(call.ids), snapshot.read_now(first.ids)
+    if np.array_equal(ids, first_ids):
+        return False
+    if call.layer is not first.layer and ids.shape == first_ids.shape and (ids == first_ids).mean() > 0.5:
+        return True
+    shifted = [first_ids[:, shift:][:, : ids.shape[1]] for shift in range(1, _FURTHEST_SHIFT + 1)]
+    return any(later.shape[1] > 1 and np.array_equal(ids[:, : later.shape[1]], later) for later in shifted)
 
 
 def _follows_another_side(earlier: list[IdsCall], call: IdsCall) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.fields import Path
 from lightning_throughput.counting.model_calls import IdsTap, embeddings_in, largest_embedding
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
@@ -24,12 +25,13 @@ _VOCABULARY_PADDING = 0.05  # a head may be wider than its embedding, or narrowe
 _LAYERS_AFTER_HEAD = 4  # such as a value head or an adapter
 
 
-class ObservedAttention(NamedTuple):
+class ObservedOperators(NamedTuple):
     """What the operators of an observed step showed."""
 
     sequences: frozenset[tuple[int, int]] = frozenset()  # (rows, length) of each fused call
     lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
     keeps_to_documents: bool = False
+    unread: frozenset[Path] = frozenset()  # the patterns of the batch's fields that no observed step has read
 
 
 class HeadCall:
@@ -62,7 +64,7 @@ class Witness(IdsTap):
     def __init__(self, keeps_input_sample: bool) -> None:
         super().__init__()
         self.layers = range(sys.maxsize)
-        self.attention = ObservedAttention()
+        self.operators = ObservedOperators()
         self.called: dict[int, Layer] = {}
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
         self.input_sample: snapshot.Snapshot | None = None
@@ -110,11 +112,11 @@ class Witness(IdsTap):
     @property
     def axes(self) -> ModelAxes:
         leading_sizes = frozenset(shape[0] for shape in self.first_inputs.values() if len(shape) > 1)
-        return ModelAxes(leading_sizes, frozenset(self._sequences | self.attention.sequences))
+        return ModelAxes(leading_sizes, frozenset(self._sequences | self.operators.sequences))
 
     @property
     def sequence_lengths(self) -> set[int]:
-        return {length for _, length in self.axes.sequences} | self.attention.lengths
+        return {length for _, length in self.axes.sequences} | self.operators.lengths
 
     @property
     def head_calls(self) -> list[HeadCall]:
@@ -129,6 +131,12 @@ class Witness(IdsTap):
         kinds = [layer.module for layer in self.called.values()]
         follows_time = self.sequence_lengths or any(isinstance(module, (nn.Conv1d, nn.Conv3d)) for module in kinds)
         return any(isinstance(module, nn.Conv2d) for module in kinds) and not follows_time
+
+    def ran_rows_of(self, rows: int, length: int) -> bool:
+        """Whether attention, a recurrence or a first layer received such rows, with their axes in any order."""
+        shapes = [shape for shape in self.first_inputs.values() if len(shape) > 2]
+        is_flattened = any(shape[:1] == (rows * length,) for shape in self.first_inputs.values())
+        return length in self.sequence_lengths or is_flattened or any({rows, length} <= {*shape} for shape in shapes)
 
     def is_only_looked_up(self, ids: torch.Tensor) -> bool:
         """Whether they were embedded after the model's last layer, as the items that a recommender scores are."""

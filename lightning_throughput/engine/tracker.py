@@ -210,8 +210,8 @@ class StepTracker:
                 if predictor and predictor.was_skipped(self._backwards) and counter.follows_trained_text:
                     batch.pending = counter.end_skipped(parts)
                 elif predictor and predictor.observer:
-                    attention = predictor.observed_attention()
-                    batch.pending, grids = counter.end_observed(parts, self._sums, attention, self._checksums)
+                    operators = predictor.observed_operators(parts)
+                    batch.pending, grids = counter.end_observed(parts, self._sums, operators, self._checksums)
                 else:
                     shapes = (parts[0].signature if parts else (), *(predictor.probes.calls if predictor else ()))
                     batch.pending = counter.end(parts, shapes, self._sums)

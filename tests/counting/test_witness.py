@@ -1,5 +1,7 @@
 """Steps that do not feed their batch straight to the model. Each count is worked out by hand."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -590,3 +592,80 @@ def test_preference_pairs_in_one_tensor():
 
     totals = fit(Module(llama(), step), DataLoader(range(10), 2, collate_fn=collate)).summary.totals
     assert (totals["samples"], totals["loss_tokens"]) == (10, 5 * 14)
+
+
+def recurrent(embeds=True):
+    layers = {"cell": nn.GRUCell(8, 8), "gru": nn.GRU(100, 8, batch_first=True), "head": nn.Linear(8, 100)}
+    return nn.ModuleDict({"embedding": nn.Embedding(100, 8), **layers} if embeds else layers)
+
+
+def test_a_sliced_block_that_is_made_one_hot():
+    def step(net, batch):
+        ids = batch["input_ids"]
+        return cross_entropy(net["head"](net["gru"](F.one_hot(ids[:, :-1], 100).float())[0]), ids[:, 1:])
+
+    assert counts(recurrent(embeds=False), step, {"input_ids": ints(4, 17)}) == (4, 64, 0, 64, None)
+
+
+@pytest.mark.parametrize("is_named", [True, False])
+def test_rows_that_are_embedded_a_column_at_a_time(is_named):
+    def step(net, batch):
+        ids, state, loss = batch["input_ids"] if is_named else batch, None, 0
+        for column, target in zip(ids.T, ids.T[1:]):
+            state = net["cell"](net["embedding"](column), state)
+            loss = loss + F.cross_entropy(net["head"](state), target, ignore_index=0)
+        return loss
+
+    ids = pad_sequence([ints(12), ints(5)], batch_first=True)
+    assert counts(recurrent(), step, {"input_ids": ids} if is_named else ids) == (2, 11 + 5, 6, 11 + 4, None)
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_labels_that_a_reward_model_never_reads(has_mask):
+    def step(net, batch):
+        return net.model(batch["input_ids"], batch.get("attention_mask"))[0][:, -1].sum()
+
+    assert counts(llama(), step, padded([8, 6]) if has_mask else without_mask(8, 6)) == (2, 14, 2, None, None)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_padding_whose_class_has_no_weight(reduction):
+    def step(net, ids):
+        weights = (torch.arange(100) > 0).float()
+        return cross_entropy(net(ids[:, :-1]), ids[:, 1:], weight=weights, reduction=reduction).sum()
+
+    ids = pad_sequence([ints(9), ints(6)], batch_first=True)
+    assert counts(Tiny(), step, ids) == (2, 8 + 6, 2, 8 + 5, None)
+
+
+@pytest.mark.parametrize("shares_head", [True, False])
+def test_heads_that_predict_several_tokens_ahead(shares_head):
+    def step(net, batch):
+        hidden, labels = net["model"](batch["input_ids"], batch["attention_mask"])[0], batch["labels"]
+        return sum(cross_entropy(head(hidden[:, :-k]), labels[:, k:]) for k, head in enumerate(net["heads"], 1))
+
+    model = llama()
+    heads = [model.lm_head if shares_head else copy.deepcopy(model.lm_head) for _ in range(3)]
+    net = nn.ModuleDict({"model": model.model, "heads": nn.ModuleList(heads)})
+    assert counts(net, step, padded([12, 7])) == (2, 19, 5, 11 + 6, None)
+
+
+@pytest.mark.parametrize("shift", [lambda ids: ids[:, 1:], lambda ids: ids.roll(-1, 1)[:, :-1]])
+def test_shifted_ids_that_are_embedded_again(shift):
+    def step(net, batch):
+        ids = batch["input_ids"][:, :-1]
+        return cross_entropy(net(ids), batch["input_ids"][:, 1:]) + cross_entropy(
+            net(shift(ids)), batch["input_ids"][:, 2:]
+        )
+
+    assert counts(Tiny(), step, {"input_ids": ints(4, 17)}) == (4, 64, 0, 64, None)
+
+
+@pytest.mark.parametrize(("models", "tokens"), [(2, 64), (1, 128)])
+def test_corrupted_ids_count_again_only_as_a_second_view_for_the_same_model(models, tokens):
+    def step(net, batch):
+        views = [batch["input_ids"].index_fill(1, torch.tensor([column]), 1) for column in (3, 5)]
+        return net[0](views[0]).sum() + net[-1](views[1]).sum()
+
+    net = nn.ModuleList(Tiny() for _ in range(models))
+    assert counts(net, step, {"input_ids": ints(4, 16)})[1] == tokens

@@ -11,7 +11,7 @@ import torch
 from lightning_throughput._torch import autograd, compiler, dispatch
 from lightning_throughput.counting.fields import Batch, Signature
 from lightning_throughput.counting.grid import Grid
-from lightning_throughput.counting.witness import ObservedAttention
+from lightning_throughput.counting.witness import ObservedOperators
 from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserver
 from lightning_throughput.flops.predict.cost_model import CostModel
 from lightning_throughput.flops.predict.features import BatchShapes, StepShape, View
@@ -148,15 +148,17 @@ class Predictor:
         """Compiled code may have run layers without their probes, and then backward tells."""
         return not self.probes.calls and not (backwards and compiler.is_in_use())
 
-    def observed_attention(self) -> ObservedAttention:
+    def observed_operators(self, parts: Sequence[Batch]) -> ObservedOperators:
         """After the step, if the micro-batch was observed."""
         assert self.observer
+        self.batch_use.learn(parts, self.observer.read)
         calls = [work.attention for work in self.observer.works if work.attention]
         written_out = [work.extents for work in self.observer.works if len(work.extents) == 4 and not work.convolution]
-        return ObservedAttention(
+        return ObservedOperators(
             sequences=frozenset((call.rows, call.queries) for call in calls),
             lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
             keeps_to_documents=any(call.pattern.starts is not None for call in calls),
+            unread=frozenset() if self.observer.unpriced else self.batch_use.unread,
         )
 
     def end_as_before(self, backwards: int) -> Estimate | None:

@@ -69,9 +69,8 @@ class FlopTotal:
         guess = estimate.model.guess(estimate.step)
         if estimate.model.rows and estimate.has_new_documents(grids):  # they could spare most of its attention
             guess = guess._replace(error=guess.error + guess.flops * estimate.model.rows.attention_share)
-        grids = [
-            grid if grid.ids is None else grid._replace(ids=grid.ids.copy()) for grid in grids
-        ]  # to outlast a step
+        # A later step's ids may be copied over these.
+        grids = [grid if grid.ids is None else grid._replace(ids=grid.ids.copy()) for grid in grids]
         self._waiting.append(_Waiting(estimate, grids, guess))
         if len(self._waiting) > _MAX_WAITING:
             guess = self._waiting.pop(0).guess
