@@ -65,8 +65,18 @@ def is_rerunning_forward(node: Any) -> bool:
     """Whether this point of a backward pass belongs to activation checkpointing's second forward."""
     if "Checkpoint" in node.name() or _is_under_recomputation_hook():
         return True
-    # create_graph=True also turns gradients on in backward, but it keeps the graph.
-    return torch.is_grad_enabled() and not _C._autograd._get_current_graph_task_keep_graph()
+    # create_graph=True also turns gradients on in backward. It mostly keeps the graph, but not under `torch.func.grad`.
+    if not torch.is_grad_enabled() or _C._autograd._get_current_graph_task_keep_graph():
+        return False
+    return not _is_called_by_the_engine()
+
+
+def _is_called_by_the_engine() -> bool:
+    """As against by Python code. A device's own autograd thread has no frames above ours."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("lightning_throughput.", "torch._")):
+        frame = frame.f_back
+    return frame is None or frame.f_globals.get("__name__") in ("torch.autograd", "torch.autograd.graph")
 
 
 def _is_under_recomputation_hook() -> bool:

@@ -36,6 +36,13 @@ class Layer:
     def is_convolution(self) -> bool:
         return isinstance(self.module, _CONVOLUTIONS)
 
+    def rough_flops(self, input_shape: tuple[int, ...]) -> float:
+        """Forward and backward, if each position of the input meets each of the layer's own weights."""
+        if not input_shape or "num_embeddings" in vars(self.module):
+            return 0
+        features = input_shape[1] if self.is_convolution else input_shape[-1]
+        return 6 * self.weights * math.prod(input_shape) / max(features, 1)
+
     @cached_property
     def parameter_names(self) -> list[str]:
         """Those of `forward`, to name the arguments that come by position."""

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_throughput import BatchCounts
 from tests.helpers import Batches, Module, fit, packed, padded
-from tests.models import llama
+from tests.models import llama, lm_loss
 
 PAD = padded([8, 5], prompt=3)
 IDS, MASK, LABELS = PAD.values()
@@ -337,3 +337,14 @@ def test_batches_of_one_shape_are_each_judged_by_their_own_values(seed, log_ever
     run = fit(Module(), batches, log_every_n_steps=log_every)
     so_far = np.cumsum(expected, 0)[[*range(log_every - 1, 299, log_every), 299]]
     assert [run.log[f"seen/{name}"] for name in ("samples", "tokens", "loss_tokens")] == so_far.T.tolist()
+
+
+@pytest.mark.parametrize("log_every", [1, 7])
+def test_batches_of_one_shape_keep_their_own_values_until_they_are_read(log_every):
+    lengths = [(12, 2 + step % 9) for step in range(40)]
+    batches = [padded(rows) for rows in lengths]
+    for batch in batches[::5]:
+        batch["attention_mask"] = batch["attention_mask"].bool()
+    totals = fit(Module(llama(), lm_loss), batches, {"log_every_n_steps": log_every}).summary.totals
+    tokens = sum(map(sum, lengths))
+    assert (totals["tokens"], totals["loss_tokens"]) == (tokens, tokens - 2 * 40)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests import models as M
-from tests.helpers import Module, fit, padded, tokens
+from tests.helpers import Module, fit, flops_of, padded, tokens
 from tests.models import causal_pairs, llama, llama_flops, lm_loss
 
 WEIGHT = 2 * 16 * 16  # the forward FLOPs of a Linear(16, 16) for one row
@@ -251,3 +251,41 @@ def test_work_that_is_never_explained_leaves_the_total_absent_with_one_message()
 def test_ten_steps_get_rates_whatever_their_shapes():
     run = fit(Module(linears(1), lambda net, x: net(x).sum()), [torch.ones(*[1] * n, 16) for n in range(1, 11)])
     assert run.summary.measured_steps >= 1 and run.summary.rates["throughput/samples_per_sec"]
+
+
+def test_a_rare_head_that_is_never_observed_is_not_taken_for_cheap():
+    net = nn.ModuleDict({"trunk": linears(1), "usual": linears(1), "rare": nn.Linear(16, 1600, bias=False)})
+
+    def step(net, batch):
+        is_observed = torch._C._len_torch_dispatch_stack() > 0
+        is_rare = module.global_step in (100, 230) and not is_observed
+        return net["rare" if is_rare else "usual"](net["trunk"](rows(4))).sum()
+
+    module = Module(net, step)
+    run = fit(module, [tokens(1, 1)] * 1200, {"log_every_n_steps": 50})
+    assert run.summary.totals["flops"] is None  # the two steps are 8% of it
+    assert "The total of FLOPs is absent: 2 batches" in run.warnings[0]
+
+
+def test_a_gradient_penalty_now_and_then_is_exact_and_needs_no_message(time):
+    def step(net, batch):
+        inputs = batch.clone().requires_grad_()
+        loss, flops = net(inputs).sum(), 3 * len(batch) * WEIGHT
+        if module.global_step % 16 == 15:
+            # One more pass to the inputs, and its own backward to the weight alone.
+            loss = loss + torch.autograd.grad(loss, inputs, create_graph=True)[0].pow(2).sum()
+            flops += 2 * len(batch) * WEIGHT
+        return loss, flops
+
+    module = Module(linears(1))
+    check(time, module, step, [torch.ones(8, 16)] * 149 + [torch.ones(5, 16)])
+
+
+def test_gradients_for_each_sample_are_no_recomputation():
+    def step(net, batch):
+        weights = {name: weight.detach() for name, weight in net.named_parameters()}
+        gradient = torch.func.grad(lambda weights, row: torch.func.functional_call(net, weights, row[None]).sum())
+        torch.func.vmap(gradient, (None, 0))(weights, batch)
+
+    flops = flops_of(linears(2), step, torch.ones(8, 16))
+    assert flops.model == flops.hardware == 5 * 8 * WEIGHT  # the first layer's input gets no gradient

@@ -1,6 +1,8 @@
 """What steps cost: learnt from a few observations, and aware of when it needs another."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 from statistics import fmean
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from lightning_throughput.flops.predict.features import (
 from lightning_throughput.flops.predict.fit import Features
 from lightning_throughput.flops.predict.formula import SAME_ACTIVITY, Formula, Sample
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
+from lightning_throughput.probes.layers import Layer
 
 _FORETOLD = 0.001  # a prediction this close was right
 _NEARLY_RIGHT = 0.01  # a formula this close is used, while more steps are observed
@@ -46,12 +49,13 @@ class Guess(NamedTuple):
 class CostModel:
     """For one set of trainable weights."""
 
-    def __init__(self, view: View) -> None:
-        self.view = view
+    def __init__(self, view: View, layers: Sequence[Layer]) -> None:
+        self.view, self._layers = view, layers
         self.samples: list[Sample] = []
         self.rows: RowCosts | None = None  # of the sample that showed most
         self.has_seen_documents = False  # several to a row
         self._is_noisy = False  # one shape has had several costs
+        self._has_used_inexact_formula = False
         self._misses: list[float] = []  # by how much each new shape was mispredicted
         self._looks_owed = 0
         self._unexplained_size: int | None = None  # of the batch of the last step that nothing explained
@@ -63,6 +67,8 @@ class CostModel:
     def spread(self) -> float:
         """How far a step's cost strays from its prediction, as a relative standard deviation."""
         if not self.samples or self._formula(self.view).is_exact:
+            return 0.0
+        if not (self._is_noisy or self._has_used_inexact_formula) and self._is_exact_for_each_kind_of_step():
             return 0.0
         return self._formula(self.view).error
 
@@ -121,7 +127,9 @@ class CostModel:
         least, most = formula.bounds(features)
         if most == math.inf:  # it made calls that no sample did
             usual_calls = min(sum(call.layer in self.view.probes for call in s.step.calls) for s in self.samples)
-            return Guess(flops, flops * max(len(step.calls) / max(usual_calls, 1), 1))
+            of_new_layers = self._rough_flops_of_new_layers(step)
+            error = flops * max(len(step.calls) / max(usual_calls, 1), 1)
+            return Guess(flops + of_new_layers, error + of_new_layers)
         flops = min(max(flops, least), most)
         return Guess(flops, max(flops - least, most - flops))
 
@@ -132,6 +140,18 @@ class CostModel:
         before, last = (sample.step for sample in self.samples[-2:])
         same_batch = batch_features(before.batch, self.view) == batch_features(last.batch, self.view)
         return same_batch and step_features(before, self.view) != step_features(last, self.view)
+
+    def _rough_flops_of_new_layers(self, step: StepShape) -> float:
+        observed = {call.layer for sample in self.samples for call in sample.step.calls}
+        new_calls = [call for call in step.calls if call.layer not in observed and call.shapes]
+        return sum(self._layers[call.layer].rough_flops(call.shapes[0]) for call in new_calls)
+
+    def _is_exact_for_each_kind_of_step(self) -> bool:
+        """Steps that call other layers, or run more autograd, need not follow the same formula."""
+        kinds = defaultdict(list)
+        for sample in self.samples:
+            kinds[sample.step.activity, frozenset(call.layer for call in sample.step.calls)].append(sample)
+        return all(Formula(samples, samples, self.view).is_exact for samples in kinds.values())
 
     def _add(self, sample: Sample) -> None:
         # The new part of a step may have missed work between its calls. A whole step with those calls replaces it.
@@ -177,7 +197,7 @@ class CostModel:
         """Whether the formula can be used for new shapes without observing them."""
         formula, count, last_misses = self._formula(self.view), len(self.samples), self._misses[-_FORETOLD_TO_TRUST:]
         if self._is_noisy or (count >= _SAMPLES_TO_SETTLE and not formula.is_exact):
-            return count >= _SAMPLES_TO_SETTLE and self.standard_error <= _WANTED_STANDARD_ERROR
+            return count >= _SAMPLES_TO_SETTLE and formula.error / math.sqrt(count) <= _WANTED_STANDARD_ERROR
         if len(last_misses) < _FORETOLD_TO_TRUST:
             return False
         if count >= _SAMPLES_TO_SETTLE:
@@ -217,6 +237,7 @@ class CostModel:
             is_explained = formula.is_exact and formula.observations.is_a_mix(features)
         if not is_explained:
             return Prediction(None, False)
+        self._has_used_inexact_formula |= not formula.is_exact
         is_settled = is_trusted and (is_usual or formula.uses_activity) and not self._relies_on_a_part(view, features)
         return Prediction(formula(step, features), is_settled and not self._is_too_long(features))
 

@@ -281,7 +281,7 @@ class Predictor:
         if model is None:
             if len(self._cost_models) >= _MAX_COST_MODELS:
                 del self._cost_models[next(iter(self._cost_models))]
-            model = self._cost_models[fingerprint] = CostModel(self._view)
+            model = self._cost_models[fingerprint] = CostModel(self._view, self.probes.layers)
         return model
 
     def _attach(self) -> None:
