@@ -19,7 +19,7 @@ STAGES = {
     "schedule": "flops.predict.schedule.Schedule.is_due",
     "probe": "probes.probes.shapes_among",
     "witness": "counting.witness.Witness.left",
-    "gradient": "counting.witness.HeadCall._positions_with_gradient",
+    "gradient": "counting.head.HeadCall._positions_with_gradient",
     "observer": "flops.trace.lineage.Lineage.follow",
     "loss": "counting.loss.find_sums",
     "token plan": "counting.token_plan.TokenPlan.learn",

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid, read_grid
+from lightning_throughput.counting.head import HeadTap, as_sums
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.loss_rule import LossRuleChoice
@@ -28,10 +29,11 @@ class Counter:
     def __init__(self, hints: Hints, options: Options) -> None:
         self._hints, self._ignore_index = hints, options.ignore_index
         self._reader = Reader(hints)
-        self._loss = LossRuleChoice()
+        self._loss = LossRuleChoice(options.ignore_index)
         self._routines = Routines(self._read)
         self._padding = PaddingFinder(options.pad_token_id)
         self.tapped: frozenset[int] = frozenset()  # the layers that need a probe for our sake
+        self.trained_embeddings: frozenset[int] = frozenset()  # those that take tokens with gradients
         self._has_seen_loss_tokens = False
         self.tap = IdsTap()  # which the probes are to tell of the step's calls
         self.reads_loss = False  # the step is to end with the sums of its losses
@@ -40,10 +42,6 @@ class Counter:
     def text_is_only_a_condition(self) -> bool:
         """As captions are for an image model."""
         return self._reader.has_seen_media and not self._has_seen_loss_tokens
-
-    @property
-    def follows_trained_text(self) -> bool:
-        return self._reader.plan.has_grad
 
     def names_documents(self, parts: Sequence[Batch]) -> bool:
         return any(self._reader.layouts.of(part.signature).names_documents for part in parts)
@@ -70,10 +68,13 @@ class Counter:
         """Ends a step that was not observed. `shapes` stands for those of its batch and of its probed calls."""
         tap = self.tap
         calls, tap.calls = tap.calls, []
+        if type(tap) is HeadTap:
+            head_calls, tap.head_calls = tap.head_calls, []
+            sums = as_sums(head_calls)
         return self._routines.take(parts, shapes, calls, sums)
 
     def end_skipped(self, parts: Sequence[Batch]) -> Pending:
-        """Ends a step that never ran the model. Its samples were delivered, but no token was received."""
+        """Ends a step that took no text. Its samples were delivered all the same."""
         return Pending.of(*self._reader.read_without_text(parts))
 
     def end_observed(
@@ -90,14 +91,17 @@ class Counter:
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
         if grids:
-            ignores_labels = self._reader.plan.ignores_labels
-            self._loss.learn(pending.reading, grids, witness.scored_positions(), ignores_labels, self._ignore_index)
+            self._loss.learn(pending.reading, grids, witness.head_calls, self._reader.plan.ignores_labels)
             pending.reading.use_loss_rule(self._loss.rule)
+        if self._loss.head:
+            self.tapped |= {self._loss.head.index}
+            pending = Pending.of(*self._read(parts, witness.calls, as_sums(witness.head_calls)))
         return pending, grids
 
     def reset(self) -> None:
         """After a step that ended in any way but by `end`."""
-        self.tap = IdsTap(frozenset(self._reader.plan.roles), self.tapped)
+        embeddings, head = frozenset(self._reader.plan.roles), self._loss.head
+        self.tap = HeadTap(embeddings, self.tapped, head) if head else IdsTap(embeddings, self.tapped)
         self.reads_loss = self._loss.rule is LossRule.GRAPH
 
     def add_up(self, pending: Pending) -> Counted:
@@ -126,3 +130,4 @@ class Counter:
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers
+        self.trained_embeddings = frozenset(reader.plan.roles if reader.plan.has_grad else ())

@@ -25,7 +25,7 @@ class Sum:
     """Positions that the loss adds up together. The tensors are the graph's own."""
 
     positions: int
-    picker: Any = None  # the first node that was found to pick its scores from an axis of classes
+    picker: Any = None  # the first node that picks its scores from an axis of classes, if it was found in the graph
     targets: tuple[torch.Tensor, ...] = ()
     ignore_index: int = -100
     kept_where: tuple[torch.Tensor, ...] = ()

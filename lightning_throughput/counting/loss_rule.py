@@ -4,9 +4,13 @@ from collections import Counter
 
 import numpy as np
 
+from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.grid import Grid
+from lightning_throughput.counting.head import HeadCall, gradients_of
 from lightning_throughput.counting.reading import LossRule, Reading, count_loss_tokens
+from lightning_throughput.probes.layers import Layer
 
+_TO_CHECK: list[LossRule] = [rule for rule in LossRule if rule is not LossRule.GRADIENT]
 _NEED_NO_CHECK = (LossRule.GRAPH, LossRule.CALL_LABELS, LossRule.BATCH_LABELS)
 _LEAST_SHARE_WITH_GRADIENT = 0.98  # in float16, the gradient of a position that is already learnt may underflow
 
@@ -14,45 +18,64 @@ _LEAST_SHARE_WITH_GRADIENT = 0.98  # in float16, the gradient of a position that
 class LossRuleChoice:
     """Keeps the rules that every observed step has agreed with."""
 
-    def __init__(self) -> None:
+    def __init__(self, ignore_index: int) -> None:
         self.rule = LossRule.BATCH_LABELS
+        self.head: Layer | None = None  # if its gradient is to be followed at every step
+        self._ignore_index = ignore_index
         self._agreed: list[LossRule] | None = None  # None until a step has given evidence
 
-    def learn(
-        self,
-        reading: Reading,
-        grids: list[Grid],
-        gets_gradient: list[np.ndarray],
-        ignores_labels: bool,
-        ignore_index: int,
-    ) -> None:
-        counts = {rule: count_loss_tokens(reading, rule, grids, ignore_index) for rule in LossRule}
+    def learn(self, reading: Reading, grids: list[Grid], head_calls: list[HeadCall], ignores_labels: bool) -> None:
+        """This waits for the device."""
+        if self.rule is LossRule.GRADIENT:
+            return
+        counts = {rule: count_loss_tokens(reading, rule, grids, self._ignore_index) for rule in _TO_CHECK}
         possible = [rule for rule, count in counts.items() if count is not None]
+        gets_gradient = list(map(snapshot.read_now, gradients_of(head_calls)))
         witnessed = sum(int(np.count_nonzero(positions)) for positions in gets_gradient)
         if not witnessed:
             if self._agreed is None:
-                self.rule = next((rule for rule in _NEED_NO_CHECK if rule in possible), self.rule)
-                if ignores_labels and self.rule is not LossRule.GRAPH:
-                    self.rule = LossRule.NOTHING
+                self._choose_unchecked(possible, bool(head_calls), ignores_labels)
             return
         if self._agreed and self.rule is LossRule.GRAPH and reading.sums:
             return  # later steps would only add clipped tokens, which have no gradient either
         agreed = [rule for rule in possible if witnessed in (counts[rule], (counts[rule] or 0) * reading.passes)]
-        if reading.sums and _graph_agrees(reading, gets_gradient, witnessed):
+        reaches_all = bool(agreed) or all(positions.all() for positions in gets_gradient)
+        if reading.sums and _graph_agrees(reading, gets_gradient, witnessed, reaches_all):
             agreed.insert(0, LossRule.GRAPH)
         self._agreed = [
             rule for rule in agreed if self._agreed is None or rule in self._agreed or rule in _NEED_NO_CHECK
         ]
-        self.rule = self._agreed[0] if self._agreed else LossRule.UNKNOWN
+        if self._agreed:
+            self.rule = self._agreed[0]
+        elif _shows_scored_tokens(head_calls, grids):
+            self.rule, self.head = LossRule.GRADIENT, head_calls[0].layer
+        else:
+            self.rule = LossRule.UNKNOWN
+
+    def _choose_unchecked(self, possible: list[LossRule], has_head: bool, ignores_labels: bool) -> None:
+        """A fused loss shows no head. One that shows, and gets no gradient, scores nothing until the graph says so."""
+        if has_head or LossRule.GRAPH in possible:
+            self.rule = LossRule.GRAPH
+        elif ignores_labels:
+            self.rule = LossRule.NOTHING
+        else:
+            self.rule = next((rule for rule in _NEED_NO_CHECK if rule in possible), self.rule)
 
 
-def _graph_agrees(reading: Reading, gets_gradient: list[np.ndarray], witnessed: int) -> bool:
-    """A regulariser may reach more positions than are scored. A zero advantage leaves a whole row without gradient."""
+def _shows_scored_tokens(head_calls: list[HeadCall], grids: list[Grid]) -> bool:
+    """A transducer's head has more positions than there are tokens."""
+    most = max(grid.rows * grid.width for grid in grids)
+    return all(call.positions <= most and not call.may_underflow for call in head_calls)
+
+
+def _graph_agrees(reading: Reading, gets_gradient: list[np.ndarray], witnessed: int, reaches_all: bool) -> bool:
+    """A regulariser may reach all tokens, scored or not. A zero advantage leaves a whole row without gradient."""
     by_loss = [one.is_scored() for one in reading.sums]
     is_scored = np.concatenate(by_loss)
-    if witnessed >= _LEAST_SHARE_WITH_GRADIENT * np.count_nonzero(is_scored):
-        return True
-    if any(np.count_nonzero(scored) == witnessed for scored in by_loss):  # it has a head of its own, the last to run
+    scored = int(np.count_nonzero(is_scored))
+    if witnessed >= _LEAST_SHARE_WITH_GRADIENT * scored:
+        return witnessed <= scored or reaches_all
+    if any(np.count_nonzero(one) == witnessed for one in by_loss):  # it has a head of its own, the last to run
         return True
     if len(gets_gradient) > 1 or gets_gradient[0].ndim != 2 or is_scored.size % len(gets_gradient[0]):
         return False

@@ -137,6 +137,8 @@ class Reader:
             if role is Role.TARGET:
                 reading.texts.append(TextCopy(rows, width, is_target=True))
                 continue
+            if len(counted) == len(batch_texts) == 1 and rows == plan.copies * batch_texts[0].rows:
+                reading.copies = plan.copies
             found = self._sources_in_call(call)
             call_texts += found
             sources = found[:1]
@@ -166,7 +168,7 @@ class Reader:
 
     def _scores_tokens(self, one: loss.Sum, sums: list[loss.Sum], texts: list[TextCopy]) -> bool:
         """As against classes for each sample."""
-        if is_one_of(one.classes, self.plan.vocabularies):
+        if one.picker is None or is_one_of(one.classes, self.plan.vocabularies):
             return True
         total = sum(other.positions for other in sums if other.classes == one.classes)
         sizes = {text.rows * (text.width - cut) for text in texts for cut in (0, 1) if text.width - cut > 1}

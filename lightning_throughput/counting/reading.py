@@ -32,8 +32,9 @@ class LossRule(Enum):
     TOKENS_BUT_LAST = "every token that has another after it"
     POSITIONS = "every position, padding included"
     POSITIONS_BUT_LAST = "every position that has another after it"
+    GRADIENT = "the positions of the head that get a gradient, found anew at every step"
     NOTHING = "the step has labels, but uses none"
-    UNKNOWN = "none of these agrees with the gradient"
+    UNKNOWN = "no other rule agrees with the gradient, which cannot be relied on itself"
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Reading:
     texts: list[TextCopy] = field(default_factory=list)
     samples_as_rows: dict[int, float] = field(default_factory=dict)  # by text: the samples that its documents replace
     passes: int = 1  # over the same ids
+    copies: int = 1  # of the batch, stacked in one call
     may_repeat: bool = False  # only their values can tell whether the texts are the same
     loss_rule: LossRule = LossRule.BATCH_LABELS
     sums: list[SumCopy] = field(default_factory=list)
@@ -85,19 +87,21 @@ def add_up(reading: Reading, padding: PaddingFinder, ignore_index: int) -> Count
         return Counted(counts | dict.fromkeys(TOKEN_UNITS, math.nan), [], {"tokens": reading.unsure_mask_doubt})
     for number, grid in enumerate(grids):
         if not grid.is_target:
-            tokens = grid.tokens
+            tokens, positions = grid.tokens // reading.copies, grid.rows * grid.width // reading.copies
             counts["tokens"] = counts.get("tokens", 0) + tokens
-            counts["padding_tokens"] = counts.get("padding_tokens", 0) + grid.rows * grid.width - tokens
+            counts["padding_tokens"] = counts.get("padding_tokens", 0) + positions - tokens
         if grid.starts is not None and reading.samples_as_rows.get(number) == grid.rows:
             counts["samples"] += int(np.count_nonzero(grid.starts)) - grid.rows
     if (scored := count_loss_tokens(reading, reading.loss_rule, grids, ignore_index)) is not None:
+        if reading.copies > 1 and _scores_each_copy(reading, grids[0]):
+            scored /= reading.copies
         counts["loss_tokens"] = counts.get("loss_tokens", 0) + scored
     return Counted(counts, grids, reading.doubts)
 
 
 def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignore_index: int) -> float | None:
     """None if the rule has nothing to go by."""
-    if rule is LossRule.GRAPH:
+    if rule in (LossRule.GRAPH, LossRule.GRADIENT):
         if not reading.sums:
             return None
         if len(reading.sums) > 1 and len(grids) == 1 and _overlap(reading.sums, grids[0]):
@@ -117,6 +121,12 @@ def count_loss_tokens(reading: Reading, rule: LossRule, grids: list[Grid], ignor
     if rule in (LossRule.TOKENS, LossRule.TOKENS_BUT_LAST):
         return sum(grid.tokens for grid in scored_grids) - (rows if rule is LossRule.TOKENS_BUT_LAST else 0)
     return sum(grid.rows * grid.width for grid in scored_grids) - (rows if rule is LossRule.POSITIONS_BUT_LAST else 0)
+
+
+def _scores_each_copy(reading: Reading, grid: Grid) -> bool:
+    if reading.loss_rule in (LossRule.GRAPH, LossRule.GRADIENT):
+        return sum(one.positions for one in reading.sums) > grid.rows * grid.width // reading.copies
+    return reading.loss_rule is not LossRule.BATCH_LABELS
 
 
 def _overlap(sums: list[SumCopy], grid: Grid) -> bool:

@@ -15,6 +15,7 @@ from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 
 _DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
+_TEXT = re.compile("^(text|phon|caption|sentence)")
 _MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
 _SMALLEST_VOCABULARY_IN_A_TABLE = 64
 _LARGEST_ALPHABET = 1000
@@ -40,6 +41,7 @@ class TokenPlan:
     pad_ids: set[int] = field(default_factory=set)
     embeds_other_things: bool = False  # such as the columns of a table
     looks_up_items: bool = False  # so the batch's other grids of ids are items, and no labels
+    copies: int = 1  # of the batch's rows, which one call stacks, as for R-Drop
     ignores_labels: bool = False  # the batch has some, and no operator reads them
     drops_last_column: bool = False  # of ids that reach no embedding, as when they are made one-hot
 
@@ -71,8 +73,10 @@ class TokenPlan:
             runs_time_first = witness.axes.is_time_first(tuple(ids.shape))
             self.is_time_first = runs_time_first and not _is_batch_first(len(ids), fields, hints)
             self.is_time_first |= any(_is_transposed(ids, source) for source in batch_texts)
+        values = snapshot.read_now(ids.T if self.is_time_first else ids)
+        self.copies = _copies_in(values, batch_texts[0]) if len(tokens) == len(batch_texts) == 1 else 1
         if self.keeps_end is not None:  # a random crop may fit an end by chance
-            self._align(snapshot.read_now(ids.T if self.is_time_first else ids), batch_texts)
+            self._align(values, batch_texts)
 
     def calls_to_count(self, calls: list[IdsCall]) -> list[tuple[IdsCall, Role]]:
         counted: list[tuple[IdsCall, Role]] = []
@@ -119,6 +123,15 @@ def _is_auxiliary(call: IdsCall) -> bool:
     return counts_up and not re.search("tok|word|wte", call.layer.name)
 
 
+def _copies_in(ids: np.ndarray, source: Source) -> int:
+    """Rows that are wider than the batch's have been continued, and are alike only by chance."""
+    if ids.ndim != 2 or not 0 < source.rows < len(ids) or len(ids) % source.rows or ids.shape[1] > source.width:
+        return 1
+    copies = len(ids) // source.rows
+    is_repeated = np.array_equal(ids, np.tile(ids[: source.rows], (copies, 1)))
+    return copies if is_repeated or np.array_equal(ids, ids[::copies].repeat(copies, 0)) else 1
+
+
 def _ran_one_less(source: Source, witness: Witness) -> bool:
     rows, width = source.rows, source.width
     return width > 2 and witness.ran_rows_of(rows, width - 1) and not witness.ran_rows_of(rows, width)
@@ -153,6 +166,11 @@ def _is_predicted(call: IdsCall, witness: Witness, fields: list[Field]) -> bool:
     return heads[0].classes >= _SMALLEST_VOCABULARY_IN_A_TABLE or not _is_table(fields)
 
 
+def _is_named_as_text(field: Field, shape: tuple[int, ...]) -> bool:
+    """Without an embedding such a name would say too little: it may be the target of speech recognition."""
+    return field.kind == "int" and field.shape == shape and bool(_TEXT.search(field.name))
+
+
 def _holds_tokens(
     call: IdsCall, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints
 ) -> bool:
@@ -164,7 +182,7 @@ def _holds_tokens(
         )
     if named or (hints.reads_text and shape[-1] > 1):
         return True
-    if _is_predicted(call, witness, fields):
+    if _is_predicted(call, witness, fields) or any(_is_named_as_text(field, shape) for field in fields):
         return True
     is_time_first = witness.axes.is_time_first(shape)
     if _is_table(fields) or not (is_time_first or _may_hold_tokens(call, fields)):

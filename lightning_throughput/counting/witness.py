@@ -5,7 +5,6 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
@@ -13,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Path
+from lightning_throughput.counting.head import HeadCall
 from lightning_throughput.counting.model_calls import IdsTap, embeddings_in, largest_embedding
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
@@ -32,30 +32,6 @@ class ObservedOperators(NamedTuple):
     lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
     keeps_to_documents: bool = False
     unread: frozenset[Path] = frozenset()  # the patterns of the batch's fields that no observed step has read
-
-
-class HeadCall:
-    """A call of a layer whose output is as wide as a vocabulary."""
-
-    def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
-        self.layer, self.order = layer, order
-        self.positions, self.classes = math.prod(logits.shape[:-1]), logits.shape[-1]
-        self.gets_gradient: snapshot.Snapshot | None = None  # for each position, once backward has run
-        self.error: Exception | None = None
-        logits.register_hook(self._note_gradient)
-
-    def _note_gradient(self, gradient: torch.Tensor | None) -> None:
-        """It runs inside the user's backward pass, so it keeps a fault for later."""
-        try:
-            if type(gradient) is torch.Tensor:
-                self.gets_gradient = self._positions_with_gradient(gradient)
-        except Exception as error:
-            self.error = error
-
-    @staticmethod
-    def _positions_with_gradient(gradient: torch.Tensor) -> snapshot.Snapshot:
-        with dispatch.unwatched(), torch.no_grad():
-            return snapshot.take(torch.linalg.vector_norm(gradient, math.inf, dim=-1) != 0)
 
 
 class Witness(IdsTap):
@@ -145,14 +121,6 @@ class Witness(IdsTap):
 
     def is_vocabulary(self, size: int) -> bool:
         return is_one_of(size, self._vocabularies)
-
-    def scored_positions(self) -> list[np.ndarray]:
-        """For each call of the head that backward reached, which of its positions got a gradient."""
-        for call in self.head_calls:
-            if call.error:
-                raise call.error
-        snapshot.wait_for_snapshots()
-        return [snapshot.as_array(call.gets_gradient) for call in self.head_calls if call.gets_gradient is not None]
 
     def _note_input(self, layer: Layer, tensor: torch.Tensor) -> None:
         if self._keeps_input_sample and not self.first_inputs:

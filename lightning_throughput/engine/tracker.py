@@ -180,7 +180,9 @@ class StepTracker:
     def _take_usual_notes(self, batch: MicroBatch) -> bool:
         """Returns False, having done nothing, unless a settled micro-batch has made the same calls."""
         counter, predictor = self._learners.counter, self._learners.predictor
-        if not (counter and predictor and self._model_has_started and predictor.probes.calls and len(self._parts) == 1):
+        if not (counter and predictor and self._model_has_started and len(self._parts) == 1):
+            return False
+        if not counter.tap.calls and counter.trained_embeddings:
             return False
         batch.estimate = predictor.end_as_before(self._backwards)
         if batch.estimate is None:
@@ -207,7 +209,7 @@ class StepTracker:
         grids: Sequence[Grid] = ()
         if counter and not self._counting_failed:
             try:
-                if predictor and predictor.was_skipped(self._backwards) and counter.follows_trained_text:
+                if predictor and predictor.passed_by(counter.trained_embeddings, self._backwards):
                     batch.pending = counter.end_skipped(parts)
                 elif predictor and predictor.observer:
                     operators = predictor.observed_operators(parts)

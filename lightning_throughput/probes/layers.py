@@ -36,6 +36,12 @@ class Layer:
     def is_convolution(self) -> bool:
         return isinstance(self.module, _CONVOLUTIONS)
 
+    def is_still_in(self, model: nn.Module) -> bool:
+        found: nn.Module | None = model
+        for name in self.name.split("."):
+            found = None if found is None else modules.children(found).get(name)
+        return found is self.module
+
     def rough_flops(self, input_shape: tuple[int, ...]) -> float:
         """Forward and backward, if each position of the input meets each of the layer's own weights."""
         if not input_shape or "num_embeddings" in vars(self.module):

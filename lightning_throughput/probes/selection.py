@@ -31,7 +31,7 @@ class Selection:
                 self._groups[layer.group].append(layer.index)
         self._surveys: list[_Sizes] = []
         self._ends: set[int] = set()
-        self._never_observed = {layer.index for layer in layers}
+        self.never_observed = {layer.index for layer in layers}
         self._added_groups: list[str] = []
         self.names: ProbeNames = self._names()
 
@@ -51,10 +51,10 @@ class Selection:
     def _note_ends(self, calls: Sequence[Call]) -> None:
         called = [self._layers[index] for index in dict.fromkeys(call.layer for call in calls)]
         for part in {layer.part for layer in called}:
-            new = [layer for layer in called if layer.part == part and layer.index in self._never_observed]
+            new = [layer for layer in called if layer.part == part and layer.index in self.never_observed]
             for kind in ([layer for layer in new if layer.is_outermost], [layer for layer in new if layer.weights]):
                 self._ends.update(layer.index for layer in kind[:1] + kind[-1:])
-        self._never_observed -= {layer.index for layer in called}
+        self.never_observed -= {layer.index for layer in called}
 
     def _add_groups_that_moved(self) -> None:
         if len(self._surveys) < 2:
@@ -86,7 +86,7 @@ class Selection:
         )
 
     def _names(self) -> ProbeNames:
-        names: ProbeNames = {index: (self._layers[index].group,) for index in self._never_observed}
+        names: ProbeNames = {index: (self._layers[index].group,) for index in self.never_observed}
         for group in self._added_groups:
             names.update(dict.fromkeys(self._groups[group], (group,)))
         for index in self._ends:

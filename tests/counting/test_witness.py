@@ -1,6 +1,7 @@
 """Steps that do not feed their batch straight to the model. Each count is worked out by hand."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -199,11 +200,37 @@ def test_however_the_loss_is_written(name):
     assert counts(llama(), step, batch) == (4, 400, 0, 130, None)
 
 
-def test_a_loss_that_no_reading_agrees_with_is_absent_with_one_message():
-    def step(net, batch):
-        return net(batch["input_ids"]).logits[:, ::3].square().mean()
+ODD_LOSSES = {
+    "distillation": lambda logits, y, keep: (logits.log_softmax(-1).neg().mean(-1) * keep).sum(),
+    "soft labels": lambda logits, y, keep: F.cross_entropy(logits[keep], torch.rand_like(logits).softmax(-1)[keep]),
+    "dot product": lambda logits, y, keep: cross_entropy(logits, y, reduction="none") @ keep.flatten().float(),
+    "row by row": lambda logits, y, keep: sum((row * mask).sum() for row, mask in zip(-log_probs(logits, y), keep)),
+}
 
-    run = fit(Module(llama(), step), [padded([9, 9])] * STEPS)
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+@pytest.mark.parametrize("name", ODD_LOSSES)
+def test_a_loss_that_no_labels_describe_is_counted_by_the_heads_gradient(name, accumulate):
+    def step(net, batch):
+        keep = torch.arange(9) < torch.tensor([[3], [2 + next(turns) % 5]])
+        return ODD_LOSSES[name](net(batch["input_ids"]).logits, batch["input_ids"], keep)
+
+    turns = itertools.count()
+    run = fit(
+        Module(llama(), step), [padded([9, 9])] * 20, {"log_every_n_steps": 2, "accumulate_grad_batches": accumulate}
+    )
+    assert run.warnings == []
+    assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (
+        18 * 20,
+        20 * 3 + 4 * (2 + 3 + 4 + 5 + 6),
+    )
+
+
+def test_such_a_loss_in_float16_is_absent_with_one_message():
+    def step(net, batch):
+        return net(batch["input_ids"]).logits[:, ::3].float().square().mean()
+
+    run = fit(Module(llama().half(), step), [padded([9, 9])] * STEPS)
     (message,) = run.warnings
     assert "Loss tokens" in message and "throughput" in message
     assert (run.summary.totals["tokens"], run.summary.totals["loss_tokens"]) == (18 * STEPS, None)
@@ -669,3 +696,49 @@ def test_corrupted_ids_count_again_only_as_a_second_view_for_the_same_model(mode
 
     net = nn.ModuleList(Tiny() for _ in range(models))
     assert counts(net, step, {"input_ids": ints(4, 16)})[1] == tokens
+
+
+@pytest.mark.parametrize("stack", [lambda rows: rows.repeat(2, 1), lambda rows: rows.repeat_interleave(3, 0)])
+def test_copies_of_the_batch_in_one_call_count_once(stack):
+    def step(net, batch):
+        return lm_loss(net, {name: stack(rows) for name, rows in batch.items()})
+
+    assert counts(llama(), step, padded([8, 5])) == (2, 13, 3, 11, None)
+
+
+def test_phonemes_beside_a_spectrogram():
+    def step(net, batch):
+        return net["cell"](net["embedding"](batch["phonemes"]).mean(1)).sum() + batch["mel"].sum()
+
+    batch = {"phonemes": pad_sequence([ints(12), ints(5)], batch_first=True), "mel": torch.ones(2, 40, 8)}
+    assert counts(recurrent(), step, batch) == (2, 17, 7, None, None)
+
+
+def test_steps_that_leave_the_text_aside_have_no_tokens():
+    def step(net, batch):
+        loss = net["image"](batch["pixel_values"]).sum()
+        return loss if module.global_step % 4 == 3 else loss + net["text"](batch["input_ids"]).sum()
+
+    module = Module(nn.ModuleDict({"image": nn.Conv2d(3, 2, 3), "text": Tiny()}), step)
+    run = fit(module, [{"input_ids": ints(2, 8), "pixel_values": torch.ones(2, 3, 4, 4)}] * 40)
+    assert (run.summary.totals["samples"], run.summary.totals["tokens"]) == (80, 30 * 16)
+
+
+def test_an_embedding_that_is_replaced_in_the_run_still_has_tokens():
+    def step(net, batch):
+        if module.global_step == 20:
+            net.set_input_embeddings(copy.deepcopy(net.get_input_embeddings()))
+        return lm_loss(net, batch)
+
+    module = Module(llama(), step)
+    totals = fit(module, [padded([8, 5])] * 40).summary.totals
+    assert (totals["tokens"], totals["loss_tokens"]) == (40 * 13, 40 * 11)
+
+
+def test_a_loss_that_is_computed_at_first_but_used_only_later():
+    def step(net, batch):
+        output = net(**batch, output_hidden_states=True)
+        return output.hidden_states[-1].sum() if module.global_step < 15 else output.loss
+
+    module = Module(llama(), step)
+    assert fit(module, [padded([8, 5])] * 40).summary.totals["loss_tokens"] == 25 * 11

@@ -144,9 +144,14 @@ class Predictor:
         self._watching.undo()
         self._plan = self.observer = self._new_work = None
 
-    def was_skipped(self, backwards: int) -> bool:
-        """Compiled code may have run layers without their probes, and then backward tells."""
-        return not self.probes.calls and not (backwards and compiler.is_in_use())
+    def passed_by(self, layers: frozenset[int], backwards: int) -> bool:
+        """Whether the step surely called none of these layers, nor a new one in their place."""
+        called = {layer for layer, _, _ in self.probes.calls}
+        if not layers or called & layers or called & self._selection.never_observed:
+            return False
+        if backwards and compiler.is_in_use():  # compiled code runs layers without their probes
+            return False
+        return all(self.probes.layers[index].is_still_in(self._model) for index in layers)
 
     def observed_operators(self, parts: Sequence[Batch]) -> ObservedOperators:
         """After the step, if the micro-batch was observed."""

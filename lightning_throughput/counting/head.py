@@ -1,0 +1,70 @@
+"""The positions of the vocabulary head that get a gradient, which are those that the loss scores."""
+
+import math
+from typing import Any
+
+import torch
+
+from lightning_throughput._torch import dispatch
+from lightning_throughput.counting.loss import Sum
+from lightning_throughput.counting.model_calls import IdsTap
+from lightning_throughput.probes.layers import Layer
+
+
+class HeadCall:
+    """A call of a layer whose output is as wide as a vocabulary."""
+
+    def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
+        self.layer, self.order = layer, order
+        self.positions, self.classes = math.prod(logits.shape[:-1]), logits.shape[-1]
+        self.may_underflow = logits.dtype is torch.float16  # at a position that is already learnt
+        self.gets_gradient: torch.Tensor | None = None  # for each position, once backward has run
+        self.error: Exception | None = None
+        logits.register_hook(self._note_gradient)
+
+    def _note_gradient(self, gradient: torch.Tensor | None) -> None:
+        """It runs inside the user's backward pass, so it keeps a fault for later."""
+        try:
+            if type(gradient) is torch.Tensor:
+                self.gets_gradient = self._positions_with_gradient(gradient)
+        except Exception as error:
+            self.error = error
+
+    @staticmethod
+    def _positions_with_gradient(gradient: torch.Tensor) -> torch.Tensor:
+        with dispatch.unwatched(), torch.no_grad():
+            return torch.linalg.vector_norm(gradient, math.inf, dim=-1) != 0
+
+
+def gradients_of(calls: list[HeadCall]) -> list[torch.Tensor]:
+    """For each call that backward reached, which of its positions got a gradient."""
+    for call in calls:
+        if call.error:
+            raise call.error
+    return [call.gets_gradient for call in calls if call.gets_gradient is not None]
+
+
+def as_sums(calls: list[HeadCall]) -> list[Sum]:
+    return [Sum(mask.numel(), kept_where=(mask,)) for mask in gradients_of(calls)]
+
+
+class HeadTap(IdsTap):
+    """Also follows the head. That costs a pass over its gradient, so it serves only where nothing cheaper is right."""
+
+    def __init__(self, embeddings: frozenset[int], callers: frozenset[int], head: Layer) -> None:
+        super().__init__(embeddings, callers | {head.index})
+        self._head = head
+        self.head_calls: list[HeadCall] = []
+
+    def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A compiled model is its own embedding and head."""
+        if super().entered(layer, args, kwargs):
+            return True
+        if layer is self._head:
+            self._stack.append((layer, args, kwargs))
+        return layer is self._head
+
+    def left(self, layer: Layer, output: Any) -> None:
+        super().left(layer, output)
+        if layer is self._head and type(output) is torch.Tensor and output.requires_grad:
+            self.head_calls.append(HeadCall(layer, len(self.head_calls), output))
