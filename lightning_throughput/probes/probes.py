@@ -17,9 +17,10 @@ class Call(NamedTuple):
     layer: int
     has_grad: bool
     shapes: tuple[tuple[int, ...], ...]  # of the tensors among its arguments
+    passes_gradient_on: bool  # its first argument needs one, so backward goes on to the layers before it
 
 
-PlainCall = tuple[int, bool, tuple[tuple[int, ...], ...]]  # the fields of a `Call`, which takes longer to make
+PlainCall = tuple[int, bool, tuple[tuple[int, ...], ...], bool]  # the fields of a `Call`, which takes longer to make
 
 
 class CallListener(Protocol):
@@ -93,7 +94,9 @@ class Probes:
                 return self._call_new_work(context, partial(self._on_call, layer, call, *args, **kwargs))
         listener = self.listener
         try:
-            self.calls.append((layer.index, has_grad, shapes_among((*args, *kwargs.values()) if kwargs else args)))
+            values = (*args, *kwargs.values()) if kwargs else args
+            passes_on = has_grad and bool(values) and isinstance(values[0], torch.Tensor) and values[0].requires_grad
+            self.calls.append((layer.index, has_grad, shapes_among(values), passes_on))
             if not (listener and layer.index in listener.layers and listener.entered(layer, args, kwargs)):
                 listener = None
         except Exception as error:

@@ -719,6 +719,7 @@ def test_steps_that_leave_the_text_aside_have_no_tokens():
         loss = net["image"](batch["pixel_values"]).sum()
         return loss if module.global_step % 4 == 3 else loss + net["text"](batch["input_ids"]).sum()
 
+    torch.compiler.reset()  # compiled code could have run the embedding unseen
     module = Module(nn.ModuleDict({"image": nn.Conv2d(3, 2, 3), "text": Tiny()}), step)
     run = fit(module, [{"input_ids": ints(2, 8), "pixel_values": torch.ones(2, 3, 4, 4)}] * 40)
     assert (run.summary.totals["samples"], run.summary.totals["tokens"]) == (80, 30 * 16)

@@ -289,3 +289,26 @@ def test_gradients_for_each_sample_are_no_recomputation():
 
     flops = flops_of(linears(2), step, torch.ones(8, 16))
     assert flops.model == flops.hardware == 5 * 8 * WEIGHT  # the first layer's input gets no gradient
+
+
+@pytest.mark.parametrize("is_detached", [lambda step: step < 100, lambda step: step >= 100, lambda step: step % 5 < 4])
+def test_an_encoder_that_is_detached_in_some_steps(time, is_detached):
+    def step(net, batch):
+        hidden = net["encoder"](rows(4))
+        if is_detached(module.global_step):
+            return net["head"](hidden.detach()).sum(), (3 + 2) * 4 * WEIGHT
+        return net["head"](hidden).sum(), 3 * (3 + 1) * 4 * WEIGHT
+
+    module = Module(nn.ModuleDict({"encoder": linears(3), "head": linears(1)}))
+    check(time, module, step, [tokens(1, 1)] * 300)
+
+
+def test_a_large_matmul_outside_any_layer_that_adds_one_node_to_many(time):
+    def step(net, batch):
+        hidden, flops = net(rows(4)), 3 * 60 * 4 * WEIGHT
+        if module.global_step >= 100:
+            hidden, flops = hidden @ torch.ones(16, 1600), flops + 2 * 100 * 4 * WEIGHT
+        return hidden.sum(), flops
+
+    module = Module(linears(60))
+    check(time, module, step, [tokens(1, 1)] * 300)

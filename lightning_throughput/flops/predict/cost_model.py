@@ -31,6 +31,7 @@ _WANTED_STANDARD_ERROR = 0.005  # of the mean of a random cost, so that the tota
 _LOOKS_AFTER_A_CHANGE = 3  # to tell a new level from noise
 _COSTS_TO_SHOW_A_DRIFT = 6  # random ones come in order once in 360 times
 _SIMILAR_ACTIVITY = 0.25
+_MOST_EXACT_ACTIVITIES = 4
 _MAX_SAMPLES = 128
 # A row this much longer than any observed may reach a sliding window, or leave an inexact fit behind.
 _EARLY_MARGIN, _LATE_MARGIN = 1.05, 1.5
@@ -181,11 +182,12 @@ class CostModel:
 
     def _twins(self, view: View, step: StepShape) -> list[Sample]:
         features = step_features(step, view)
-        return [
+        twins = [
             sample
             for sample in self.samples
             if _same_activity(sample.step.activity, step.activity) and sample.features(view) == features
         ]
+        return [twin for twin in twins if twin.step.activity in (step.activity, None)] or twins
 
     def _miss(self, sample: Sample, twins: list[Sample]) -> float:
         if not self.samples:
@@ -219,9 +221,8 @@ class CostModel:
 
     def _explain(self, view: View, step: StepShape) -> Prediction:
         if twins := self._twins(view, step):
-            return Prediction(
-                _expected_cost(twins), not self._looks_owed and (not self._is_noisy or self._is_trusted())
-            )
+            is_settled = not self._looks_owed and (not self._is_noisy or self._is_trusted())
+            return Prediction(_expected_cost(twins), is_settled and not self._has_new_activity(step))
         formula = self._formula(view)
         if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
             return Prediction(Cost(0, 0), True)  # the step was skipped
@@ -262,6 +263,11 @@ class CostModel:
             return False
         nearest = min(abs(_size(sample.step.batch) - _size(batch)) for sample in self.samples)
         return abs(self._unexplained_size - _size(batch)) < nearest
+
+    def _has_new_activity(self, step: StepShape) -> bool:
+        """One more node is most often logging, but it may be a large matmul. Where that is usual, we look no more."""
+        known = {sample.step.activity for sample in self.samples} - {None}
+        return step.activity is not None and step.activity not in known and len(known) < _MOST_EXACT_ACTIVITIES
 
     def _relies_on_a_part(self, view: View, features: Features) -> bool:
         whole = [sample.features(view) for sample in self.samples if sample.step.is_whole]

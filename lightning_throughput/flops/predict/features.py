@@ -51,6 +51,7 @@ class Measure(str, Enum):
     PAIRS_IN_ROWS = "size x width"  # attention
     PAIRS_OF_ROWS = "size x rows"  # a contrastive loss, or attention where time comes first
     CACHED_PAIRS = "size x width so far"  # attention to a cache, in generation
+    SIZE_WITH_GRADIENT = "size, unless it was detached"  # backward through the layers before
 
 
 class Feature(NamedTuple):
@@ -73,6 +74,10 @@ def step_features(step: StepShape, view: View) -> Features:
     features: Features = {STEP: 1} if step.is_whole else {}
     for source, shapes in _shapes_by_input(step.calls, view).items():
         _add(features, source, shapes)
+    for call in step.calls:
+        for name in view.probes.get(call.layer, ()) if call.passes_gradient_on else ():
+            feature = Feature(Input(name), Measure.SIZE_WITH_GRADIENT)
+            features[feature] = features.get(feature, 0) + math.prod(call.shapes[0])
     if step.is_whole:
         features.update(batch_features(step.batch, view))
     return features

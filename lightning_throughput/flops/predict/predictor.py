@@ -146,7 +146,7 @@ class Predictor:
 
     def passed_by(self, layers: frozenset[int], backwards: int) -> bool:
         """Whether the step surely called none of these layers, nor a new one in their place."""
-        called = {layer for layer, _, _ in self.probes.calls}
+        called = {layer for layer, *_ in self.probes.calls}
         if not layers or called & layers or called & self._selection.never_observed:
             return False
         if backwards and compiler.is_in_use():  # compiled code runs layers without their probes
