@@ -11,6 +11,7 @@ import torch
 
 from lightning_throughput._torch import operators
 from lightning_throughput.counting.fields import ITEMS, Batch, Path, Signature, fields_of
+from lightning_throughput.counting.witness import ObservedOperators
 from lightning_throughput.flops.predict.features import BatchShapes
 from lightning_throughput.flops.trace.observer import Observer
 
@@ -37,6 +38,17 @@ class ReadingObserver(Observer):
     def forward_began(self, function: type, args: Any, kwargs: Any) -> None:
         self._note(args)
         super().forward_began(function, args, kwargs)
+
+    def evidence(self, unread: frozenset[Path]) -> ObservedOperators:
+        """For counting. Work that we could not see may have read anything."""
+        calls = [work.attention for work in self.works if work.attention]
+        written_out = [work.extents for work in self.works if len(work.extents) == 4 and not work.convolution]
+        return ObservedOperators(
+            sequences=frozenset((call.rows, call.queries) for call in calls),
+            lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
+            keeps_to_documents=any(call.pattern.starts is not None for call in calls),
+            unread=frozenset() if self.unpriced else unread,
+        )
 
     def _note(self, values: Any) -> None:
         with suppress(Exception):  # we are inside the user's step

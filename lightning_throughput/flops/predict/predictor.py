@@ -1,21 +1,22 @@
 """Gives every micro-batch its FLOPs: by observing a few, and predicting the others from what their layers received."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from lightning_throughput._torch import autograd, compiler, dispatch
-from lightning_throughput.counting.fields import Batch, Signature
+from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.witness import ObservedOperators
 from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserver
 from lightning_throughput.flops.predict.cost_model import CostModel
 from lightning_throughput.flops.predict.features import BatchShapes, StepShape, View
 from lightning_throughput.flops.predict.formula import Sample
+from lightning_throughput.flops.predict.new_work import NewWork
+from lightning_throughput.flops.predict.plans import Plan, SettledPlans
 from lightning_throughput.flops.predict.precisions import in_float32, most_usual_bits
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 from lightning_throughput.flops.predict.schedule import Schedule
@@ -26,13 +27,12 @@ from lightning_throughput.flops.trace.observer import Observer
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.probes.layers import Layer, find_layers
-from lightning_throughput.probes.probes import Call, PlainCall, Probes
+from lightning_throughput.probes.probes import Call, Probes
 from lightning_throughput.probes.selection import Selection
 
 _REMEDY = "pass flops= or flops_per_token="
 _FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
-_MAX_SETTLED_SHAPES, _MAX_ESTIMATES_OF_A_SHAPE = 1024, 4
 _ERROR_WORTH_A_MESSAGE = 0.01
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
@@ -52,25 +52,6 @@ class Documents(Protocol):
     def names_documents(self, parts: Sequence[Batch]) -> bool: ...
 
     def has_documents(self, parts: Sequence[Batch], may_wait: bool) -> bool: ...
-
-
-@dataclass(slots=True)
-class _Plan:
-    """How a micro-batch is followed. Once its cost is settled, the plan serves for all batches of the same shapes."""
-
-    model: CostModel
-    parts: int
-    shapes: BatchShapes
-    is_survey: bool
-    is_reusable: bool
-    estimates: dict[tuple[Any, ...], Estimate] = field(default_factory=dict)  # by activity and calls
-
-
-class _NewWork(NamedTuple):
-    """Calls without gradients that are observed in the middle of an ordinary step."""
-
-    observer: Observer
-    calls: list[PlainCall]
 
 
 class Predictor:
@@ -101,15 +82,15 @@ class Predictor:
         self._cost_models: dict[int, CostModel] = {}
         self._nodes_created = autograd.node_counter()
         self._watching, self._attachment = Patches(), Patches()
-        self._settled: dict[Signature, _Plan] = {}
+        self._settled = SettledPlans()
         self._is_attached = self.is_blind = False
         self._expects_documents = False
         self._float32 = 0.0, 1.0
         self.bits: int | None = None  # of the operands of most FLOPs
         self._grown_batch: BatchShapes | None = None
         # Of the current micro-batch:
-        self._plan: _Plan | None = None
-        self._new_work: _NewWork | None = None
+        self._plan: Plan | None = None
+        self._new_work: NewWork | None = None
         self._may_observe = False
         self._first_node = 0
 
@@ -157,14 +138,7 @@ class Predictor:
         """After the step, if the micro-batch was observed."""
         assert self.observer
         self.batch_use.learn(parts, self.observer.read)
-        calls = [work.attention for work in self.observer.works if work.attention]
-        written_out = [work.extents for work in self.observer.works if len(work.extents) == 4 and not work.convolution]
-        return ObservedOperators(
-            sequences=frozenset((call.rows, call.queries) for call in calls),
-            lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
-            keeps_to_documents=any(call.pattern.starts is not None for call in calls),
-            unread=frozenset() if self.observer.unpriced else self.batch_use.unread,
-        )
+        return self.observer.evidence(self.batch_use.unread)
 
     def end_as_before(self, backwards: int) -> Estimate | None:
         """Ends a micro-batch of one part that did what a settled one has done. If it did not, call `end`."""
@@ -222,7 +196,7 @@ class Predictor:
         spread = max((model.spread for model in self._cost_models.values()), default=0.0)
         return Observations(steps, spread, *self._float32)
 
-    def _new_plan(self, parts: Sequence[Batch], documents: Documents | None, may_observe: bool) -> _Plan:
+    def _new_plan(self, parts: Sequence[Batch], documents: Documents | None, may_observe: bool) -> Plan:
         self._attach()
         model, shapes = self._cost_model(), self.batch_use.shapes(parts)
         # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.
@@ -238,10 +212,10 @@ class Predictor:
         if is_survey:
             self.probes.attach_to_all()
         is_reusable = len(parts) == 1 and not (is_survey or is_needed or may_be_packed or self._grown_batch)
-        return _Plan(model, len(parts), shapes, is_survey, is_reusable)
+        return Plan(model, len(parts), shapes, is_survey, is_reusable)
 
     def _estimate(
-        self, plan: _Plan, parts: Sequence[Batch], activity: int | None, grids: list[Grid], tapped: Collection[int]
+        self, plan: Plan, parts: Sequence[Batch], activity: int | None, grids: list[Grid], tapped: Collection[int]
     ) -> Estimate:
         observer, new_work, compiled = self.observer, self._new_work, activity is None
         calls = tuple(map(Call._make, self.probes.calls))
@@ -260,8 +234,7 @@ class Predictor:
             estimate.cost = estimate.rows.cost if estimate.rows else None
             return estimate
         if new_work:
-            new_calls = tuple(map(Call._make, new_work.calls))
-            self._learn(plan.model, new_work.observer, StepShape(new_calls, is_whole=False), [], compiled)
+            self._learn(plan.model, new_work.observer, new_work.shape, [], compiled)
         if not self.is_blind:
             prediction = plan.model.predict(self._view, step)
             if prediction.cost is None:
@@ -272,12 +245,7 @@ class Predictor:
                 return estimate
             estimate.cost = prediction.cost
         if plan.is_reusable and not (new_work or has_grown or compiled):
-            if len(plan.estimates) >= _MAX_ESTIMATES_OF_A_SHAPE:
-                plan.estimates.clear()
-            plan.estimates[(activity, *self.probes.calls)] = estimate
-            self._settled[parts[0].signature] = plan
-            if len(self._settled) > _MAX_SETTLED_SHAPES:
-                del self._settled[next(iter(self._settled))]
+            self._settled.remember(parts[0].signature, plan, (activity, *self.probes.calls), estimate)
         return estimate
 
     def _cost_model(self) -> CostModel:
@@ -338,7 +306,6 @@ class Predictor:
         return rows
 
     def _around_new_work(self, layer: Layer) -> AbstractContextManager[Any] | None:
-        """Sampling, or a teacher, may run in one step of many. So its first calls are observed as they come."""
         plan = self._plan
         if plan is None or self.observer or self.is_blind or not self._may_observe or plan.model.rows is None:
             return None
@@ -347,16 +314,6 @@ class Predictor:
             if not is_whole_call or not self.schedule.can_afford_one():
                 return None
             self.schedule.begin_observation()
-            self._new_work = _NewWork(Observer(self._model), [])
+            self._new_work = NewWork(self._model, self.probes, self._watching, self._messages)
             self.probes.attach_to_all()
-        return self._observing_new_work(self._new_work)
-
-    @contextmanager
-    def _observing_new_work(self, new_work: _NewWork) -> Iterator[None]:
-        first_call = len(self.probes.calls)
-        try:
-            self._messages.attempt("Observing FLOPs", dispatch.watch, new_work.observer, self._watching)
-            yield
-        finally:
-            self._watching.undo()
-            new_work.calls.extend(self.probes.calls[first_call:])
+        return self._new_work.observing()
