@@ -33,7 +33,7 @@ class HeadCall:
     @staticmethod
     def _positions_with_gradient(gradient: torch.Tensor) -> torch.Tensor:
         with dispatch.unwatched(), torch.no_grad():
-            return torch.linalg.vector_norm(gradient, math.inf, dim=-1) != 0
+            return (gradient.amax(-1) != 0) | (gradient.amin(-1) != 0)  # on a CPU, the maximum norm takes far longer
 
 
 def gradients_of(calls: list[HeadCall]) -> list[torch.Tensor]:
@@ -49,7 +49,7 @@ def as_sums(calls: list[HeadCall]) -> list[Sum]:
 
 
 class HeadTap(IdsTap):
-    """Also follows the head. That costs a pass over its gradient, so it serves only where nothing cheaper is right."""
+    """Also follows the head. That means reading all of its gradient, so it serves only where nothing cheaper is right."""
 
     def __init__(self, embeddings: frozenset[int], callers: frozenset[int], head: Layer) -> None:
         super().__init__(embeddings, callers | {head.index})

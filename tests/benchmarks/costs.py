@@ -34,17 +34,16 @@ def timed(work):
     return work(), time.perf_counter() - start
 
 
-def observation():
+def time_observed_steps(net, longest):
     """Each observed step against the same batch when it comes round again."""
     rng, marks, observed = random.Random(0), [], []
-    batches = [padded([rng.randint(16, 96) for _ in range(4)]) for _ in range(100)]
+    batches = [padded([rng.randint(longest // 6, longest) for _ in range(4)]) for _ in range(100)]
 
     def step(net, batch):
         marks.append(time.perf_counter())
         observed.append(torch._C._len_torch_dispatch_stack() > 0)
         return M.lm_loss(net, batch)
 
-    net = M.llama(hidden_size=128, intermediate_size=512, head_dim=32)
     make_trainer().fit(Module(net, M.lm_loss), Batches(batches[:3]))
     gc.collect()  # the imports owe a full collection, which would fall in any step, observed or not
     fit(Module(net, step), batches * 20, {"log_every_n_steps": 50})
@@ -55,6 +54,12 @@ def observation():
     print(
         f"Each took {1 + statistics.median(extra) / typical:.1f} steps; the run, {sum(extra) / sum(seconds):.2%} more"
     )
+
+
+def observation():
+    net = M.llama(hidden_size=128, intermediate_size=512, head_dim=32)
+    time_observed_steps(net, longest=96)
+    time_observed_steps(M.llama(), longest=24)  # launch-bound
 
     peaks = []
     for callbacks in ([], [ThroughputMFUCallback(peak_flops=PEAK, verbose=False)]):

@@ -58,6 +58,17 @@ def random_head(size, net, trainer):
     trainer(accumulate_grad_batches=64 * size, log_every_n_steps=1).fit(Module(net, step), Batches([TEXT] * BATCHES))
 
 
+@case("A loss that only the head's gradient describes")
+def soft_labels(size, net, trainer):
+    def step(net, batch):
+        is_scored = torch.rand(4, 64, generator=generator) < 0.5
+        return -(net(batch["input_ids"], batch["attention_mask"]).logits.log_softmax(-1).mean(-1) * is_scored).sum()
+
+    generator = torch.Generator().manual_seed(0)
+    net.resize_token_embeddings(200 * size, mean_resizing=False)
+    trainer().fit(Module(net, step), Batches([TEXT] * BATCHES))
+
+
 @case("32 lists of up to 512 offsets in each batch")
 def offsets(size, net, trainer):
     rng, pairs = random.Random(0), [(i, i + 1) for i in range(512 * size)]
