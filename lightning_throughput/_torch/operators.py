@@ -12,6 +12,7 @@ _C: Any = torch._C
 _WRAPPERS = ("rng_state", "with_effects", "auto_functionalized", "out_dtype")
 
 
+@cache
 def name_of(op: Any) -> str:
     return op.__name__.partition(".")[0]
 

@@ -49,7 +49,7 @@ def as_sums(calls: list[HeadCall]) -> list[Sum]:
 
 
 class HeadTap(IdsTap):
-    """Also follows the head. That means reading all of its gradient, so it serves only where nothing cheaper is right."""
+    """Also follows the head. It reads all of its gradient, and so serves only where nothing cheaper is right."""
 
     def __init__(self, embeddings: frozenset[int], callers: frozenset[int], head: Layer) -> None:
         super().__init__(embeddings, callers | {head.index})

@@ -15,10 +15,11 @@ import torch
 
 from lightning_throughput._torch import operators
 from lightning_throughput.flops.trace import unknown
-from lightning_throughput.flops.trace.weights import NONE, Weight, Weights
+from lightning_throughput.flops.trace.weights import NONE, Weight, Weights, is_weight_matrix
 
 COPIES = {"_to_copy", "to", "clone", "contiguous", "cat", "stack", "_unsafe_view", "convert_element_type", "copy_"}
 _READS_ONLY_THE_SHAPE = re.compile(r"_like$|^new_|^record_stream$|^is_|^sym_|^set_$|^resize_")
+_VIEWS = {"view", "t", "transpose", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "detach", "split"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _READS_WHAT_IT_WRITES = re.compile(r"^(add|sub|mul|div|relu|gelu|silu|clamp|masked_fill)_$|all_?reduce")
 
@@ -164,6 +165,16 @@ class Lineage:
                 del self._blanks[storage]  # whatever is written into it later, it has been read unwritten
         for storage in fresh:
             self._blanks.pop(storage, None)
+
+
+def is_view_of_activation(op: Any, args: Any, node: Any) -> bool:
+    """Nearly half of a step's operators are, and they tell nothing. In backward, one may hand a weight its gradient."""
+    return _is_always_a_view(op) and not is_weight_matrix(args[0]) and not hasattr(node, "variable")
+
+
+@cache
+def _is_always_a_view(op: Any) -> bool:
+    return op.namespace == "aten" and operators.name_of(op) in _VIEWS
 
 
 @cache

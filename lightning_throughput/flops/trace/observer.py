@@ -12,7 +12,7 @@ from lightning_throughput.flops.trace import prices, registry, unknown
 from lightning_throughput.flops.trace.attention import AttentionPricer
 from lightning_throughput.flops.trace.audit import Audit
 from lightning_throughput.flops.trace.compiled import graph_works
-from lightning_throughput.flops.trace.lineage import Access
+from lightning_throughput.flops.trace.lineage import Access, is_view_of_activation
 from lightning_throughput.flops.trace.recomputation import Repeats
 from lightning_throughput.flops.trace.work import HiddenWorkError, Work
 
@@ -64,7 +64,7 @@ class Observer:
             self._note_range(op, args)
             return
         node = autograd.backward_node()
-        if self._in_optimizer(node):
+        if self._in_optimizer(node) or is_view_of_activation(op, args, node):
             return
         op, args, kwargs = operators.unwrapped(op, args, kwargs)
         access = self._audit.lineage.access_of(op, args, kwargs, out, prices.is_priced(op))
