@@ -22,6 +22,7 @@ from lightning_throughput.engine.records import (
 from lightning_throughput.profiling.shares import OrdinaryStep
 
 _FIRST_BLOCK_STEPS, _MOST_BLOCKS = 4, 128  # past that, neighbours are merged, so that memory stays flat
+_MOST_UNSUMMED = 64  # steps of a block. Summing many at once is quicker
 _ORDINARY_STEPS = 32  # those around the timed step, which it is checked against
 
 # A slowdown sets the median of the first blocks against that of the last, so that one slow block is none.
@@ -74,7 +75,7 @@ class Timeline:
         # Of the steps since the last full block:
         self._recent_seconds: list[dict[Activity, float]] = []
         self._recent_flops = 0.0
-        self._first_recent_step = 0
+        self._first_recent_step = self._recent_steps = 0
 
     def add(self, number: int, record: StepRecord, seconds: dict[Activity, float], lag: Lag | None) -> None:
         if CHECKPOINT in seconds:
@@ -97,8 +98,11 @@ class Timeline:
             self._first_recent_step = number
         self._recent_seconds.append(seconds)
         self._recent_flops += record.flops.model
-        if len(self._recent_seconds) >= self._block_steps:
+        self._recent_steps += 1
+        if self._recent_steps >= self._block_steps:
             self._end_block()
+        elif len(self._recent_seconds) >= _MOST_UNSUMMED:
+            self._recent_seconds = [add_by_key(self._recent_seconds)]
 
     def total(self) -> Block:
         return _merged([*self._blocks, self._recent_block(), Block(0, 0, 0.0, self._after_last_step)])
@@ -121,12 +125,11 @@ class Timeline:
         return Slowdown(since.first_step, usual.step_seconds, median(block.step_seconds for block in last), lost)
 
     def _recent_block(self) -> Block:
-        steps = len(self._recent_seconds)
-        return Block(self._first_recent_step, steps, self._recent_flops, add_by_key(self._recent_seconds))
+        return Block(self._first_recent_step, self._recent_steps, self._recent_flops, add_by_key(self._recent_seconds))
 
     def _end_block(self) -> None:
         self._blocks.append(self._recent_block())
-        self._recent_seconds, self._recent_flops = [], 0.0
+        self._recent_seconds, self._recent_flops, self._recent_steps = [], 0.0, 0
         self.full_blocks += 1
         if len(self._blocks) == _MOST_BLOCKS:
             self._blocks = [_merged(self._blocks[i : i + 2]) for i in range(0, _MOST_BLOCKS, 2)]
