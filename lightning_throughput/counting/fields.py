@@ -73,7 +73,7 @@ class Batch(NamedTuple):
 
 
 def take_apart(container: Any, unused_lists: Container[Path] = ()) -> Batch:
-    if type(container) is dict:  # most batches are only tensors by name, and need no visitor
+    if type(container) is dict and len(container) <= _MAX_FIELDS:  # most are only tensors, and need no visitor
         described = []
         for name, value in container.items():
             if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:

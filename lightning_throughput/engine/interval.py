@@ -73,9 +73,7 @@ def reduce_records(job: JobRecords, copies: Mapping[str, float]) -> Interval:
     if world_size > 1:
         records = [for_the_job(record, world_size, copies) for record in records]
     measured = [record for record in records if record.is_measured]
-    others = []
-    if len(measured) < len(records):
-        others = [_unmeasured(record) for record in records if not record.is_measured]
+    others = [_unmeasured(record) for record in records if not record.is_measured]
     total = add_records(measured)
     seconds = total.training_seconds
 

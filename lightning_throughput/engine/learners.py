@@ -52,8 +52,8 @@ class Learners:
         """Tells the predictor how long a FLOP took, since a lasting change may be work that it does not see."""
         if self.predictor:
             paces = [
-                (record.seconds.get(FORWARD, 0.0) + record.seconds.get(BACKWARD, 0.0)) / record.flops.model
+                (record.seconds_in(FORWARD) + record.seconds_in(BACKWARD)) / record.flops.model
                 for record in records
-                if record.flops.model > 0 and not record.left_out
+                if record.is_measured and record.flops.model > 0
             ]
             self.predictor.schedule.note_paces(paces)

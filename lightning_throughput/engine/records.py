@@ -135,7 +135,9 @@ def add_by_key(parts: Sequence[dict[Key, float]]) -> dict[Key, float]:
 def add_records(records: Sequence[StepRecord]) -> StepRecord:
     if len(records) == 1:
         return records[0]
-    counts, flops, seconds, steps, left_out = zip(*records) if records else ((),) * len(StepRecord._fields)
+    if not records:
+        return StepRecord({}, NO_FLOPS, {}, steps=0)
+    counts, flops, seconds, steps, left_out = zip(*records)
     return StepRecord(add_by_key(counts), add_flops(flops), add_by_key(seconds), sum(steps), any(left_out))
 
 
