@@ -12,10 +12,8 @@ _C: Any = torch._C
 # Returns the node whose backward is running, or None outside a backward pass.
 backward_node: Callable[[], Any] = _C._current_autograd_node
 
-
-def node_counter() -> Callable[[], int]:
-    """Returns a function that tells how many autograd nodes this thread has created."""
-    return _C._autograd._get_sequence_nr
+# Returns how many autograd nodes this thread has created.
+nodes_created: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def creation_order(node: Any) -> int:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
+from torch import Tensor, strided
 from torch.nn.utils.rnn import PackedSequence
 
 
-def shape_of_work(tensor: torch.Tensor) -> tuple[int, ...]:
+def shape_of_work(tensor: Tensor) -> tuple[int, ...]:
     """Its shape, or for a sparse or nested tensor the number of elements that it stores. Nothing waits for a device."""
     if tensor.is_nested:
         return (tensor.numel(),)
-    if tensor.layout is torch.strided or tensor.is_mkldnn:
+    if tensor.layout is strided or tensor.is_mkldnn:
         return tensor.shape
     return (tensor._nnz(),)
 
@@ -19,9 +19,9 @@ def shapes_among(values: tuple[Any, ...]) -> tuple[tuple[int, ...], ...]:
     """`shape_of_work` for each tensor. It runs at every probed call, so it tries the usual case first."""
     shapes: tuple[tuple[int, ...], ...] = ()
     for value in values:
-        if type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested:
+        if type(value) is Tensor and value.layout is strided and not value.is_nested:
             shapes += (value.shape,)
-        elif isinstance(value, torch.Tensor):
+        elif isinstance(value, Tensor):
             shapes += (shape_of_work(value),)
         elif type(value) is PackedSequence:
             shapes += (value.data.shape,)

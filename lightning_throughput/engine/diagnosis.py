@@ -35,9 +35,11 @@ class Diagnosis:
         self._detects_anomalies = False
         self._blocks_checked = 0
 
-    def note_step_left_out(self) -> None:
-        """At its end. The usual step is spared any call here, and every run begins with some that are left out."""
+    def note_settings(self) -> None:
+        """The usual step is spared this call, and every run begins with some that are not usual."""
         self._detects_anomalies = torch.is_anomaly_enabled()
+
+    def note_step_left_out(self) -> None:
         if self._collections:
             self._collections.forget_this_step()
 

@@ -28,7 +28,9 @@ class GarbageCollections:
             self.seconds = self._seconds_before_last_step
 
     def _on_collection(self, moment: str, details: dict[str, Any]) -> None:
-        if details["generation"] < _OLDEST_GENERATION or self._recorder.activity in PAUSES:
+        if details["generation"] < _OLDEST_GENERATION:
+            return
+        if self._recorder.left_out_as or self._recorder.activity in PAUSES:
             return
         if moment == "start":
             self._began = self._now()

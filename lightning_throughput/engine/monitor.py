@@ -8,6 +8,7 @@ from dataclasses import replace
 from lightning_throughput._torch import compiler
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.sharing import Checksums
+from lightning_throughput.engine.batch_reader import BatchReader
 from lightning_throughput.engine.budget import Budget
 from lightning_throughput.engine.diagnosis import Diagnosis
 from lightning_throughput.engine.exchange import Exchange
@@ -17,11 +18,11 @@ from lightning_throughput.engine.interval import Interval
 from lightning_throughput.engine.job import Job, Knowledge
 from lightning_throughput.engine.learners import Learners
 from lightning_throughput.engine.metrics import Metrics
-from lightning_throughput.engine.micro_batch import MicroBatchReader
 from lightning_throughput.engine.recorder import Recorder
 from lightning_throughput.engine.records import MONITOR, Phase, RankState, StepRecord, as_one_second_and_the_rest
+from lightning_throughput.engine.step_reader import StepReader
 from lightning_throughput.engine.tracker import StepTracker
-from lightning_throughput.flops.predict.predictor import Observations
+from lightning_throughput.flops.predict.costs import Observations
 from lightning_throughput.hardware.clock import Clock, HostClock
 from lightning_throughput.hardware.machine import Machine
 from lightning_throughput.messages import Messages
@@ -65,7 +66,7 @@ class Monitor:
         self._custom = CustomCounts(options, job.agreement.units, messages)
         self._learners = Learners(job, options, self._gauges.speedup, machine, messages)
         self._patches.on_undo(self._learners.close)
-        self._reader = MicroBatchReader(
+        self._reader = BatchReader(
             options, self._custom, self._learners, self._gauges.peak_flops, job.ranks_per_batch, messages
         )
         recorder = messages.attempt("Reading the device", lambda: self._make_recorder(machine.clock(job.device)))
@@ -91,7 +92,8 @@ class Monitor:
         device = self._gauges.device
         peak_flops = device.peak.flops if device.peak else None
         predictor, devices = self._learners.predictor, self._job.ranks.world_size
-        precision = self._job.precision or (f"{predictor.bits}-bit" if predictor and predictor.bits else "")
+        bits = predictor.costs.bits if predictor else None
+        precision = self._job.precision or (f"{bits}-bit" if bits else "")
         return Setup(device.name, devices, peak_flops, device.peak_source, self._options.flops_source, precision)
 
     @property
@@ -165,7 +167,7 @@ class Monitor:
             self.history,
             self.setup,
             self.headline_unit,
-            predictor.observations(self.tracker.observed_steps) if predictor else Observations(),
+            predictor.costs.observations(self.tracker.observed_steps) if predictor else Observations(),
             self._gauges.device.tensor_cores,
             self._diagnosis.evidence(),
             list(self._messages.notes.values()),
@@ -193,7 +195,7 @@ class Monitor:
         records = [*self._recorder.take(), self._recorder.tail()]
         self._custom.report_units_never_given()
         if self._learners.predictor:
-            self._learners.predictor.report_doubts()
+            self._learners.predictor.costs.report_doubts()
         if not self._job.is_training:
             records = as_one_second_and_the_rest(records)
         together = self._exchange.all_ranks_are_at(self.steps if self._job.is_training else 0)
@@ -254,4 +256,5 @@ class Monitor:
 
     def _make_recorder(self, clock: Clock) -> Recorder:
         units, world_size = self.history.units, self._job.ranks.world_size
-        return Recorder(clock, self._machine.host_seconds, self._reader.read, units, world_size, self._messages)
+        reader = StepReader(clock, self._reader.read)
+        return Recorder(clock, self._machine.host_seconds, reader, units, world_size, self._messages)

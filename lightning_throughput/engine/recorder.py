@@ -1,32 +1,26 @@
-"""Turns one rank's steps into records. While steps run it only sets marks on the clock. It reads them later."""
+"""Sets marks on the clock while steps run, and keeps them until they can be read without waiting for the device."""
 
-import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_throughput.engine.micro_batch import MicroBatch
 from lightning_throughput.engine.records import (
     DATA_WAIT,
     FIRST_BATCH,
     OTHER,
-    PASSES,
     PAUSES,
     Activity,
-    Flops,
     Phase,
     RecordQueue,
     StepRecord,
-    add_by_key,
-    add_flops,
     add_records,
-    as_left_out,
     unknown_record,
 )
-from lightning_throughput.engine.timeline import Lag, Timeline
+from lightning_throughput.engine.step_reader import MarkedStep, StepReader
 from lightning_throughput.hardware.clock import Clock, HostClock
 from lightning_throughput.messages import Messages
-from lightning_throughput.units import Counts, Unit
+from lightning_throughput.units import Unit
 
 WARMUP_STEPS = 2  # the first allocates memory and picks kernels, and in the second DDP rebuilds its buckets
 
@@ -34,61 +28,46 @@ WARMUP_STEPS = 2  # the first allocates memory and picks kernels, and in the sec
 _MAX_BACKLOG = 2**21  # elements of copied ids, masks and labels: 16 MiB
 _BACKLOG_OF_A_BATCH = _MAX_BACKLOG // 256  # so that small batches are read too, 256 at a time
 
-# A device that ends a pass within this share of its length after the host has launched it was waiting for the host.
-_KEEPING_UP = 0.05
-
-_PHASES = frozenset(Phase)
-
-
-class _Step(NamedTuple):
-    number: int
-    marks: list[Any]
-    activities: list[Activity]  # the one that began at each mark
-    host_times: list[float]  # at which each mark was set, if the device runs behind the host
-    micro_batches: list[MicroBatch]
-    left_out_as: Phase | None
-
 
 class Recorder:
-    """`read` gives a micro-batch's counts and FLOPs, once the device has run it."""
-
     def __init__(
         self,
         clock: Clock,
         host_seconds: Callable[[], float],
-        read: Callable[[MicroBatch], tuple[Counts, Flops]],
+        reader: StepReader,
         units: Sequence[Unit],
         world_size: int,
         messages: Messages,
     ) -> None:
-        self.clock, self._mark, self.host_seconds, self._read = clock, clock.mark, host_seconds, read
+        self.clock, self._mark, self.host_seconds = clock, clock.mark, host_seconds
         self.runs_behind = not isinstance(clock, HostClock)
-        self.timeline = Timeline()
+        self._reader, self.timeline = reader, reader.timeline
         self.on_enter: Callable[[Activity], None] | None = None
         self._units, self._messages = units, messages
         self._queue = RecordQueue(world_size, units)
         self.steps = 0  # that have ended since the run began
+        self.steps_left_out = 0  # of those
         self._steps_taken = 0
-        self._lag = 0.0  # seconds by which the device was behind the host, at the last mark that has been read
-        self._unread: list[_Step] = []
+        self._unread: list[tuple[Any, ...]] = []  # the fields of each `MarkedStep`, which takes longer to make
         self._older = 0  # how many of those had ended when the backlog was last read
         self._backlog = 0
-        # Of the current step:
-        self.activity: Activity = OTHER
-        self._marks = [self._mark()]
-        self._activities: list[Activity] = [self.activity]
-        self._host_times = [host_seconds()]
-        self._micro_batches: list[MicroBatch] = []
         self._micro_batches_in_last_step = 1
         self._epoch_began = 0, 0  # the step, and the index of its mark
+        # Of the current step:
+        self.activity: Activity = OTHER
+        self.left_out_as: Phase | None = Phase.WARMUP  # None if it counts towards the rates
+        self._marks = [self._mark()]
+        self._activities: list[Activity] = [self.activity]
+        self._host_times = [host_seconds()] if self.runs_behind else []
+        self._micro_batches: list[MicroBatch] = []
 
     @property
     def has_untaken_steps(self) -> bool:
         return self.steps > self._steps_taken
 
     @property
-    def micro_batches_in_step(self) -> int:
-        """That have ended."""
+    def earlier_micro_batches(self) -> int:
+        """Of this step."""
         return len(self._micro_batches)
 
     @property
@@ -124,23 +103,26 @@ class Recorder:
             if self._activities[index] is DATA_WAIT:
                 self._activities[index] = FIRST_BATCH
 
-    def add(self, micro_batch: MicroBatch) -> None:
-        self._micro_batches.append(micro_batch)
-        elements = micro_batch.pending.elements if micro_batch.pending else 0
-        self._backlog += max(elements, _BACKLOG_OF_A_BATCH)
-
-    def end_step(self, left_out_as: Phase | None) -> None:
-        """The step ends at its last mark, where the next one begins."""
+    def end_batch(self, micro_batch: MicroBatch | None, ends_step: bool) -> None:
+        """A step ends at its last mark, where the next one begins."""
         marks, micro_batches = self._marks, self._micro_batches
-        self._unread.append(_Step(self.steps, marks, self._activities, self._host_times, micro_batches, left_out_as))
+        self._backlog += _BACKLOG_OF_A_BATCH
+        if micro_batch is not None:
+            micro_batches.append(micro_batch)
+            if micro_batch.pending:
+                self._backlog += micro_batch.pending.elements
+        if not ends_step:
+            return
+        self._unread.append((self.steps, marks, self._activities, self._host_times, micro_batches, self.left_out_as))
         self._marks, self._activities, self._micro_batches = [marks[-1]], [self.activity], []
         if self.runs_behind:
             self._host_times = [self._host_times[-1]]
-        self.steps += 1
         if micro_batches:
             self._micro_batches_in_last_step = len(micro_batches)
-        else:
-            self._backlog += _BACKLOG_OF_A_BATCH
+        self.steps += 1
+        if self.left_out_as:
+            self.steps_left_out += 1
+            self.left_out_as = Phase.WARMUP if self.steps < WARMUP_STEPS else None
         if self._backlog >= _MAX_BACKLOG:
             self._read_steps(self._older)
 
@@ -160,14 +142,9 @@ class Recorder:
         try:
             self.enter(self.activity, mark_anyway=True)
             self.clock.wait(self._marks[-1])
-            step = _Step(self.steps, self._marks, self._activities, self._host_times, self._micro_batches, None)
-            if step.number < WARMUP_STEPS or any(micro_batch.disturbed for micro_batch in step.micro_batches):
-                step = step._replace(left_out_as=Phase.WARMUP)
-            seconds = _by_activity(step, list(self.clock.spans(step.marks)))
-            record = self._record(step, seconds)._replace(steps=0)
-            if is_final:
-                self.timeline.add(step.number, record, seconds, None)
-            return record
+            left_out_as = self.left_out_as and Phase.WARMUP
+            tail = MarkedStep(self.steps, self._marks, self._activities, [], self._micro_batches, left_out_as)
+            return self._reader.read_tail(tail, is_final)
         except Exception as error:
             self._messages.failed("Reading the device", error)
             return unknown_record(self._units, steps=0)
@@ -176,7 +153,7 @@ class Recorder:
         if self.runs_behind:  # while the device runs the last step, the others are read at no cost to it
             self._read_steps(len(self._unread) - 1)
         self._read_steps(len(self._unread))
-        self._lag = -math.inf  # the device has caught up. Starting afresh keeps the two clocks from drifting apart
+        self._reader.note_device_caught_up()
 
     def _read_steps(self, count: int) -> None:
         """Reads so many of the oldest unread steps."""
@@ -186,52 +163,13 @@ class Recorder:
             return
         try:
             # A step's copies to the host come after its last mark, and before the first one that the next step sets.
-            later_marks = [mark for step in later_steps[:1] for mark in step.marks[1:]]
+            later_marks = MarkedStep._make(later_steps[0]).marks[1:] if later_steps else []
             self.clock.wait(later_marks[0] if later_marks else self._mark())
-            records = [self._read_step(step) for step in steps]
-            self.clock.release(mark for step in steps for mark in step.marks[:-1])
+            records = self._reader.read(steps)
         except Exception as error:
             self._messages.failed("Reading the device", error)
             records = [unknown_record(self._units)] * len(steps)
         self._queue.extend(records)
-
-    def _read_step(self, step: _Step) -> StepRecord:
-        spans = list(self.clock.spans(step.marks))
-        seconds = _by_activity(step, spans)
-        record = self._record(step, seconds)
-        self.timeline.add(step.number, record, seconds, self._follow_lag(step, spans) if self.runs_behind else None)
-        return record
-
-    def _follow_lag(self, step: _Step, spans: list[float]) -> Lag:
-        """From mark to mark, the device falls behind by as much as it takes longer than the host."""
-        kept_up = could_idle = 0.0
-        for activity, span, began, ended in zip(step.activities, spans, step.host_times, step.host_times[1:]):
-            lag_before, self._lag = self._lag, max(self._lag + span - (ended - began), 0.0)
-            if activity in PASSES:
-                could_idle += min(max(ended - began - lag_before, 0.0), span)
-                if self._lag <= _KEEPING_UP * span:
-                    kept_up += span
-        return Lag(kept_up, could_idle)
-
-    def _record(self, step: _Step, by_activity: dict[Activity, float]) -> StepRecord:
-        seconds: dict[Any, float] = by_activity.copy()
-        for part in seconds.keys() - _PHASES:
-            seconds[part.phase] = seconds.get(part.phase, 0.0) + seconds.pop(part)
-        if len(step.micro_batches) == 1:
-            counts, flops = self._read(step.micro_batches[0])
-        else:
-            results = list(map(self._read, step.micro_batches))
-            counts = add_by_key([counts for counts, _ in results])
-            flops = add_flops([flops for _, flops in results])
-        record = StepRecord(counts, flops, seconds)
-        return as_left_out(record, step.left_out_as) if step.left_out_as else record
-
-
-def _by_activity(step: _Step, spans: list[float]) -> dict[Activity, float]:
-    seconds = dict.fromkeys(step.activities[: len(spans)], 0.0)
-    for activity, spent in zip(step.activities, spans):
-        seconds[activity] += spent
-    return seconds
 
 
 class Section:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from itertools import chain
-from operator import methodcaller
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 from lightning_throughput.units import Counts, Unit
@@ -128,8 +127,12 @@ def add_flops(flops: Sequence[Flops]) -> Flops:
 
 
 def add_by_key(parts: Sequence[dict[Key, float]]) -> dict[Key, float]:
-    """The loop over the parts runs inside `sum`, since a log step adds up many."""
-    return {key: sum(map(methodcaller("get", key, 0), parts)) for key in dict.fromkeys(chain(*parts))}
+    """A log step adds up many, and most have the same keys as their neighbours. Those are added by column."""
+    total: dict[Key, float] = {}
+    for keys, neighbours in groupby(parts, tuple):
+        for key, column in zip(keys, zip(*map(dict.values, neighbours))):
+            total[key] = sum(column, total.get(key, 0))
+    return total
 
 
 def add_records(records: Sequence[StepRecord]) -> StepRecord:

@@ -54,11 +54,11 @@ class TimedStep:
                 self._messages.failed(_WHAT, error)
 
     def end(self, is_usable: bool) -> None:
-        """After `stop`, once the recorder has a micro-batch for which `has_begun` is true."""
+        """After `stop`, at the end of a micro-batch for which `has_begun` is true."""
         self.has_begun = False
         self.is_wanted = self._stopped is not None and not is_usable and self._attempts_left > 0
         if is_usable:
-            self._unread, self._micro_batches = self._stopped, self._recorder.micro_batches_in_step
+            self._unread, self._micro_batches = self._stopped, self._recorder.earlier_micro_batches + 1
         self._stopped = None
 
     def read(self) -> None:

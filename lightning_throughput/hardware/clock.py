@@ -22,7 +22,7 @@ class Clock(Protocol):
     def wait(self, mark: Any) -> None:
         """Block until the device has reached the mark."""
 
-    def spans(self, marks: list[Any]) -> Iterable[float]:
+    def spans(self, marks: list[Any]) -> list[float]:
         """The seconds from each mark to the next, once all have been reached."""
 
     def release(self, marks: Iterable[Any]) -> None:
@@ -39,8 +39,8 @@ class HostClock:
     def wait(self, mark: float) -> None:
         pass
 
-    def spans(self, marks: list[float]) -> Iterable[float]:
-        return map(sub, marks[1:], marks)
+    def spans(self, marks: list[float]) -> list[float]:
+        return list(map(sub, marks[1:], marks))
 
     def release(self, marks: Iterable[float]) -> None:
         pass
@@ -65,7 +65,7 @@ class EventClock:
         if not mark.query():
             mark.synchronize()
 
-    def spans(self, marks: list[Any]) -> Iterable[float]:
+    def spans(self, marks: list[Any]) -> list[float]:
         return [start.elapsed_time(end) / 1000 for start, end in pairwise(marks)]
 
     def release(self, marks: Iterable[Any]) -> None:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import torch
+from torch import Tensor, is_grad_enabled
 
 from lightning_throughput._torch import compiler, modules
 from lightning_throughput._torch.autograd import backward_node
@@ -33,7 +33,7 @@ class CallListener(Protocol):
 
 
 class Probes:
-    """Outside a step, a probe only passes the call on. A fault of ours never reaches the model: `stop` raises it.
+    """Outside a step, a probe only passes the call on. A fault of ours never reaches the model: it is kept as `error`.
 
     `around_new_work(layer)` may return a context for a call without gradients that no observed step has made.
     """
@@ -50,8 +50,8 @@ class Probes:
         }
         self._attached: set[int] = set()
         self.listener: CallListener | None = None
-        self._is_in_step = self._is_in_new_work = False
-        self._error: Exception | None = None
+        self.is_in_step = self._is_in_new_work = False
+        self.error: Exception | None = None
         if compiler.is_in_use():
             self.keep_out_of_compiled_code()
 
@@ -75,19 +75,10 @@ class Probes:
                 self._interceptors.pop(layer.index).detach()
                 self._attached.discard(layer.index)
 
-    def start(self) -> None:
-        self.calls, self._is_in_step = [], True
-
-    def stop(self) -> None:
-        self._is_in_step = False
-        if self._error:
-            error, self._error = self._error, None
-            raise error
-
     def _on_call(self, layer: Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_in_step or backward_node() is not None:  # in backward it is recomputation
+        if not self.is_in_step or backward_node() is not None:  # in backward it is recomputation
             return call(*args, **kwargs)
-        has_grad = torch.is_grad_enabled()
+        has_grad = is_grad_enabled()
         if not has_grad and layer.index not in self.known_without_grad and not self._is_in_new_work:
             context = self._around_new_work(layer)
             if context is not None:
@@ -95,12 +86,12 @@ class Probes:
         listener = self.listener
         try:
             values = (*args, *kwargs.values()) if kwargs else args
-            passes_on = has_grad and bool(values) and isinstance(values[0], torch.Tensor) and values[0].requires_grad
+            passes_on = has_grad and bool(values) and isinstance(values[0], Tensor) and values[0].requires_grad
             self.calls.append((layer.index, has_grad, shapes_among(values), passes_on))
             if not (listener and layer.index in listener.layers and listener.entered(layer, args, kwargs)):
                 listener = None
         except Exception as error:
-            self._error, listener = error, None
+            self.error, listener = error, None
         if listener is None:
             return call(*args, **kwargs)
         output = None
@@ -111,7 +102,7 @@ class Probes:
             try:
                 listener.left(layer, output)
             except Exception as error:
-                self._error = error
+                self.error = error
 
     def _call_new_work(self, context: AbstractContextManager[Any], call: Callable[[], Any]) -> Any:
         self._is_in_new_work = True

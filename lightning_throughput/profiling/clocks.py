@@ -41,13 +41,15 @@ class SharedCpuClock:
     def wait(self, mark: _Mark) -> None:
         pass
 
-    def spans(self, marks: list[_Mark]) -> Iterable[float]:
+    def spans(self, marks: list[_Mark]) -> list[float]:
         stretch = self._awake_seconds / self._awake_cpu_seconds if self._awake_cpu_seconds else 1.0
+        spans = []
         for start, end in pairwise(marks):
             if end.sleeps == start.sleeps:
-                yield (end.cpu_seconds - start.cpu_seconds) * stretch
+                spans.append((end.cpu_seconds - start.cpu_seconds) * stretch)
             else:
-                yield end.seconds - start.seconds
+                spans.append(end.seconds - start.seconds)
+        return spans
 
     def release(self, marks: Iterable[_Mark]) -> None:
         pass
@@ -78,7 +80,7 @@ class QueueClock:
     def wait(self, mark: _QueueMark) -> None:
         self._events.wait(mark.event)
 
-    def spans(self, marks: list[_QueueMark]) -> Iterable[float]:
+    def spans(self, marks: list[_QueueMark]) -> list[float]:
         return self._events.spans([mark.event for mark in marks])
 
     def release(self, marks: Iterable[_QueueMark]) -> None:

@@ -48,8 +48,7 @@ class Origins:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.names = layer_names(model)
-        self._nodes_created = autograd.node_counter()
-        self._newest_node = self._nodes_created() - 1
+        self._newest_node = autograd.nodes_created() - 1
         self._by_node: dict[int, Origin] = {}
         self._last_in_backward = Origin()
 
@@ -60,7 +59,7 @@ class Origins:
             # A node that only accumulates a weight's gradient has no number. It follows the weight's layer.
             origin = self._by_node.get(autograd.creation_order(node), self._last_in_backward)
             self._last_in_backward = origin
-        newest = self._nodes_created() - 1
+        newest = autograd.nodes_created() - 1
         if newest != self._newest_node:  # autograd makes an operator's node just before we hear of the operator
             self._by_node[newest], self._newest_node = origin, newest
         return origin

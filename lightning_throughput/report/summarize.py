@@ -8,7 +8,7 @@ from lightning_throughput.engine import metrics
 from lightning_throughput.engine.history import History
 from lightning_throughput.engine.interval import Interval
 from lightning_throughput.engine.records import PASSES, Activity, RankState
-from lightning_throughput.flops.predict.predictor import Observations
+from lightning_throughput.flops.predict.costs import Observations
 from lightning_throughput.profiling.shares import OtherRanks, Shares, scale
 from lightning_throughput.report import breakdown, costs, findings
 from lightning_throughput.report.account import Account

@@ -253,7 +253,7 @@ def test_ten_steps_get_rates_whatever_their_shapes():
     assert run.summary.measured_steps >= 1 and run.summary.rates["throughput/samples_per_sec"]
 
 
-def test_a_rare_head_that_is_never_observed_is_not_taken_for_cheap():
+def test_a_rare_head_that_is_never_observed_is_not_taken_for_cheap(time):
     net = nn.ModuleDict({"trunk": linears(1), "usual": linears(1), "rare": nn.Linear(16, 1600, bias=False)})
 
     def step(net, batch):

@@ -85,11 +85,12 @@ class ThroughputMFUCallback(Integration[Run], EitherCallback):
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         if self._run:
-            self._run.begin_backward(loss)
+            self._run.phase_before_backward = self._run.tracker.begin_backward(loss)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        if self._run:
-            self._run.end_backward()
+        # With automatic optimization the optimizer or the batch's end comes next, so no mark is spent here.
+        if self._run and not pl_module.automatic_optimization:
+            self._run.tracker.enter(self._run.phase_before_backward)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._run:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,8 +31,11 @@ class Loop:
     def validation_loop(self) -> Any:
         return self._epoch_loop.val_loop
 
-    def is_accumulating(self) -> bool:
-        return self.trainer.accumulate_grad_batches > 1 and self.is_training and self._epoch_loop._should_accumulate()
+    def step_that_ends(self) -> int | None:
+        """With this batch. None while gradients are accumulated."""
+        if self.trainer.accumulate_grad_batches > 1 and self.is_training and self._epoch_loop._should_accumulate():
+            return None
+        return self._epoch_loop._batches_that_stepped
 
     @property
     def ranks_per_batch(self) -> int:
@@ -51,13 +53,17 @@ class Loop:
         fetcher = self._loop._data_fetcher
         return fetcher if type(fetcher).__name__ == "_DataLoaderIterDataFetcher" else None
 
+    @property
+    def combines_loaders(self) -> bool:
+        """Into one batch."""
+        return len(self.loaders) > 1 and self._loop._combined_loader._mode != "sequential"
+
     def parts(self, batch: Any) -> list[Any]:
         """The batch of each loader in a `CombinedLoader`."""
-        combined = self._loop._combined_loader
-        if len(combined.flattened) > 1 and combined._mode != "sequential":
-            with suppress(LookupError, TypeError, ValueError):  # a transfer hook has merged them
-                return _split(combined.iterables, batch)
-        return [batch]
+        try:
+            return _split(self._loop._combined_loader.iterables, batch)
+        except (LookupError, TypeError, ValueError):  # a transfer hook has merged them
+            return [batch]
 
     def remaining_seconds(self, steps_run: int, step_seconds: float) -> float:
         """Until `max_steps`, `max_epochs` or `max_time`."""

@@ -1,6 +1,6 @@
 """One `fit`, `validate`, `test` or `predict` on one rank: tells the monitor what Lightning does, where no hook does."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import DATA_WAIT, FORWARD, OPTIMIZER, Activity, Phase
 from lightning_throughput.engine.tracker import StepTracker
 from lightning_throughput.integrations.lightning.actions import follow_actions, is_profiling
+from lightning_throughput.integrations.lightning.fetching import follow_fetches
 from lightning_throughput.integrations.lightning.loop import Loop
 from lightning_throughput.integrations.lightning.outputs import Outputs
 from lightning_throughput.integrations.run import BaseRun
@@ -34,9 +35,8 @@ class Run(BaseRun):
         self._is_profiling = is_profiling(loop.trainer)
         self._postponed_batches = 0
         self._fetches_in_step = False
-        self._model_has_run = False
-        self._batch_ended_a_step: bool | None = None  # None until the batch has ended
-        self._phase_before_backward: Activity = FORWARD
+        self._batch_has_ended = False  # ahead of our hook, for the sake of a checkpoint
+        self.phase_before_backward: Activity = FORWARD
         self._epoch = loop.trainer.current_epoch
         self._totals_being_saved: Totals | None = None
         self._fetch_patches = Patches()
@@ -49,6 +49,7 @@ class Run(BaseRun):
             self.messages.attempt(f"Following Lightning's {name}", lambda: self._patches.wrap(owner(), name, around))
 
         self._fetches_in_step = bool(self.messages.attempt("Counting", lambda: self.loop.fetcher_of_the_step))
+        self.messages.attempt("Counting", self._follow_combined_loaders)
         if not self.loop.is_training:
             step = "validation_step" if self.loop.stage == "validate" else f"{self.loop.stage}_step"
             wrap(lambda: strategy, step, self._evaluation_step)
@@ -65,6 +66,9 @@ class Run(BaseRun):
         for logger in trainer.loggers:
             self.messages.attempt("Following the loggers", self._follow_logger, logger)
 
+    def _follow_combined_loaders(self) -> None:
+        self.tracker.split_batch = self.loop.parts if self.loop.combines_loaders else None
+
     def _follow_logger(self, logger: Any) -> None:
         for method in ("log_metrics", "save"):
             section = self.tracker.section("logger", type(logger).__name__)
@@ -73,27 +77,21 @@ class Run(BaseRun):
     # From the callback's hooks
 
     def begin_batch(self, batch: Any) -> None:
-        self._model_has_run, self._batch_ended_a_step = False, None
         self.tracker.begin_batch()
         if not self._fetches_in_step:
-            self._add_batch(batch)
-
-    def begin_backward(self, loss: torch.Tensor) -> None:
-        self._phase_before_backward = self.tracker.begin_backward(loss)
-
-    def end_backward(self) -> None:
-        """With automatic optimization the optimizer or the batch's end comes next, so no mark is spent here."""
-        if not self._module.automatic_optimization:
-            self.tracker.enter(self._phase_before_backward)
+            self.tracker.add_batch(batch)
 
     def end_batch(self) -> None:
         try:
-            ended_a_step = self._end_batch_once()
-            self._model_has_run, self._batch_ended_a_step = False, None
+            step = self.loop.step_that_ends()
+            if self._batch_has_ended:
+                self._batch_has_ended = False
+            else:
+                self.tracker.end_batch(step is not None)
             if not self.is_training:
                 self.tracker.enter(DATA_WAIT)
-            elif ended_a_step:
-                self.after_step(self.loop.step)
+            elif step is not None:
+                self.after_step(step)
         except Exception as error:
             self.messages.failed("Measuring", error)
 
@@ -128,21 +126,6 @@ class Run(BaseRun):
     def _destinations(self) -> list[Destination]:
         return self._outputs.destinations()
 
-    def _add_batch(self, batch: Any) -> None:
-        try:
-            parts = self.loop.parts(batch)
-        except Exception as error:
-            self.messages.failed("Counting", error)
-            parts = [batch]
-        if parts:
-            self.tracker.add_batch(batch, parts)
-
-    def _end_batch_once(self) -> bool:
-        if self._batch_ended_a_step is None:
-            self._batch_ended_a_step = not self.loop.is_accumulating()
-            self.tracker.end_batch(self._batch_ended_a_step)
-        return self._batch_ended_a_step
-
     def _remaining_seconds(self, step_seconds: float) -> float:
         return self.loop.remaining_seconds(self.monitor.steps, step_seconds)
 
@@ -150,7 +133,7 @@ class Run(BaseRun):
 
     def _follow_actions(self) -> None:
         own: dict[str, Any] = {
-            "run_training_batch": self,
+            "run_training_batch": self if self._fetches_in_step or self._is_profiling else self.tracker,
             "run_training_epoch": _EpochContext(self.tracker),
         }
         follow_actions(self.loop.trainer, own, self.tracker, self.messages, self._patches)
@@ -159,6 +142,7 @@ class Run(BaseRun):
         """Before each epoch. It builds the loader anew, if the Trainer is set to reload it."""
         self.tracker.begin_epoch()
         self._during(DATA_WAIT, set_up)
+        self.messages.attempt("Counting", self._follow_combined_loaders)
 
     def _start_action(self, start: Callable[[str], None], action_name: str) -> None:
         if action_name.endswith("train_dataloader_next") and not self._fetches_in_step:
@@ -171,17 +155,18 @@ class Run(BaseRun):
 
     def __enter__(self) -> None:
         """As a context, the run brackets a step with its backward pass and optimizer."""
-        if self._fetches_in_step:  # the model starts once it has its first batch
+        if self._fetches_in_step:
             self._outputs.flush()
             self.messages.attempt("Counting", self._follow_fetches)
         else:
-            self.tracker.start_model(not self._is_profiling or self._may_observe())
+            self.tracker.start_model(self._may_observe())
 
     def __exit__(self, *_: Any) -> None:
         self.tracker.stop_model()
-        self._model_has_run = True
-        if self._fetches_in_step:
-            self._fetch_patches.undo()
+        self._fetch_patches.undo()
+
+    def _follow_fetches(self) -> None:
+        follow_fetches(self.loop.fetcher_of_the_step, self.tracker, self._may_observe, self._fetch_patches)
 
     def _may_observe(self) -> bool:
         """An observed step would spoil a profile of torch's."""
@@ -192,17 +177,6 @@ class Run(BaseRun):
             return True
         self._postponed_batches += 1
         return False
-
-    def _follow_fetches(self) -> None:
-        fetcher = self.loop.fetcher_of_the_step
-        self._fetch_patches.replace(fetcher, "iterator", _Fetches(fetcher.iterator, self._fetch))
-
-    def _fetch(self, batches: Iterator[Any]) -> Any:
-        fetched = self._during(DATA_WAIT, next, batches)
-        if fetched[0] is not None:
-            self._add_batch(fetched[0])
-            self.tracker.start_model(self._may_observe())
-        return fetched
 
     def _evaluation_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self:
@@ -236,8 +210,9 @@ class Run(BaseRun):
         return self._during(Phase.VALIDATION, run, *args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._model_has_run:  # a callback ahead of ours is saving
-            self.messages.attempt("Measuring", self._end_batch_once)
+        if self.tracker.model_has_run:  # a callback ahead of ours is saving
+            self._batch_has_ended = True
+            self.messages.attempt("Measuring", lambda: self.tracker.end_batch(self.loop.step_that_ends() is not None))
         before = self.tracker.enter(Phase.CHECKPOINT)
         if not self.loop.trainer.interrupted:
             self._totals_being_saved = self.monitor.totals_now()
@@ -260,16 +235,3 @@ class _EpochContext(nullcontext[None]):
     def __enter__(self) -> None:
         self._tracker.begin_epoch()
         self._tracker.enter(DATA_WAIT)  # Lightning now starts the loader's workers
-
-
-class _Fetches:
-    """Stands in for the iterator of a step that fetches for itself."""
-
-    def __init__(self, batches: Iterator[Any], fetch: Callable[[Iterator[Any]], Any]) -> None:
-        self._batches, self._fetch = batches, fetch
-
-    def __next__(self) -> Any:
-        return self._fetch(self._batches)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return iter, (self._batches,)

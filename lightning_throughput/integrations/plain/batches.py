@@ -43,7 +43,6 @@ class _MicroBatch:
 class Batches:
     def __init__(self, tracker: StepTracker, messages: Messages) -> None:
         self._tracker, self._messages = tracker, messages
-        self._nodes_created = autograd.node_counter()
         self.current: _MicroBatch | None = None
         self._ahead: list[Fetched] = []
         self._passed_over: deque[tuple[Fetched, int]] = deque()  # with their bytes
@@ -117,11 +116,11 @@ class Batches:
 
     def _has_graph(self, current: _MicroBatch) -> bool:
         """This also shows work that does not go through the model's own call."""
-        return self._nodes_created() != current.first_node
+        return autograd.nodes_created() != current.first_node
 
     def _open(self, fetched: list[Fetched], was_fetched_ahead: bool) -> None:
         self._tracker.begin_batch()
-        self.current = _MicroBatch([], self._nodes_created(), was_fetched_ahead)
+        self.current = _MicroBatch([], autograd.nodes_created(), was_fetched_ahead)
         self._join(fetched)
         self._tracker.start_model()
 
@@ -129,7 +128,7 @@ class Batches:
         assert self.current
         for one in fetched:
             self.current.fetched.append(one)
-            self._tracker.add_batch(one.batch, [one.batch])
+            self._tracker.add_batch(one.batch)
 
     def _take_ahead(self) -> list[Fetched]:
         ahead, self._ahead = self._ahead, []

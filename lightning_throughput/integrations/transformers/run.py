@@ -123,7 +123,7 @@ class Run(BaseRun):
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A batch counts when it runs, not when it is fetched."""
         self.tracker.begin_batch()
-        self.tracker.add_batch(inputs, [inputs])
+        self.tracker.add_batch(inputs)
         self.tracker.start_model()
         self._is_in_step = True
         try:
