@@ -7,7 +7,7 @@ look. Until one has, and where one cannot, it reads the batch by its names.
 
 from collections.abc import Hashable, Sequence
 
-from lightning_throughput.counting import snapshot
+from lightning_throughput.counting import shortcut, snapshot
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid, read_grid
 from lightning_throughput.counting.head import HeadTap, as_sums
@@ -106,7 +106,9 @@ class Counter:
 
     def add_up(self, pending: Pending) -> Counted:
         """Once the device has run the step."""
-        counted = add_up(pending.filled(), self._padding, self._ignore_index)
+        reading = pending.filled()
+        counted = shortcut.add_up(reading) if pending.has_shortcut else None
+        counted = counted or add_up(reading, self._padding, self._ignore_index)
         self._has_seen_loss_tokens = self._has_seen_loss_tokens or "loss_tokens" in counted.counts
         return counted
 

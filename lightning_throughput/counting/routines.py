@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_throughput.counting import snapshot
+from lightning_throughput.counting import shortcut, snapshot
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.model_calls import TappedCall
@@ -28,6 +28,7 @@ class Pending:
     slots: list[snapshot.Slot]
     snapshots: list[snapshot.Snapshot]
     elements: int  # about how many were copied
+    has_shortcut: bool = False
     spares: list["Pending"] | None = None  # which it joins once it has been read
     arrays: list[np.ndarray] | None = None  # views of the snapshots
 
@@ -61,6 +62,7 @@ class _Routine(NamedTuple):
     slots: list[snapshot.Slot]
     sources: list[_Source]  # one for each slot
     elements: int
+    has_shortcut: bool
     spares: list[Pending]
 
 
@@ -114,7 +116,8 @@ class Routines:
             if len(self._known) >= _MAX_ROUTINES:
                 del self._known[next(iter(self._known))]
             sources = [_Source(places[id(value)], type(value), value.shape, value.dtype) for value in wanted.values]
-            self._known[key] = _Routine(reading, pending.slots, sources, pending.elements, [])
+            has_shortcut = shortcut.applies_to(reading)
+            self._known[key] = _Routine(reading, pending.slots, sources, pending.elements, has_shortcut, [])
         return pending
 
     def _new_pending(self, routine: _Routine, wanted: list[Any]) -> Pending:
@@ -124,4 +127,5 @@ class Routines:
             for known in self._known.values():
                 known.spares.clear()
         spares = routine.spares if all(map(snapshot.is_plain, wanted)) else None
-        return Pending(routine.reading, routine.slots, list(map(snapshot.take, wanted)), routine.elements, spares)
+        snapshots = list(map(snapshot.take, wanted))
+        return Pending(routine.reading, routine.slots, snapshots, routine.elements, routine.has_shortcut, spares)

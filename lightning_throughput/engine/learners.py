@@ -74,15 +74,16 @@ class Learners:
     ) -> bool:
         """The usual end. Returns False, having done nothing, unless a settled micro-batch has made the same calls."""
         counter, predictor = self.counter, self.predictor
-        if not (batch and counter and predictor and len(parts) == 1) or activity is None:
+        if batch is None or counter is None or activity is None or len(parts) != 1:
             return False
         if counter.trained_embeddings and not counter.tap.calls:
             return False
-        batch.estimate = estimate = predictor.end_as_before(activity)
-        if estimate is None:
-            return False
+        if predictor:
+            batch.estimate = predictor.end_as_before(activity)
+            if batch.estimate is None:
+                return False
         try:
-            batch.pending = counter.end(parts, estimate, sums)
+            batch.pending = counter.end(parts, batch.estimate or parts[0].signature, sums)
         except Exception as error:
             self._messages.failed("Counting", error)
         return True

@@ -9,7 +9,6 @@ from lightning_throughput.engine.records import (
     PASSES,
     Activity,
     Flops,
-    Part,
     Phase,
     StepRecord,
     add_by_key,
@@ -22,6 +21,8 @@ from lightning_throughput.units import Counts
 
 # A device that ends a pass within this share of its length after the host has launched it was waiting for the host.
 _KEEPING_UP = 0.05
+
+_PHASES = frozenset(Phase)
 
 
 class MarkedStep(NamedTuple):
@@ -80,9 +81,8 @@ class StepReader:
             counts = add_by_key([counts for counts, _ in results])
             flops = add_flops([flops for _, flops in results])
         seconds: dict[Any, float] = by_activity.copy()
-        for part in by_activity:
-            if type(part) is Part:
-                seconds[part.phase] = seconds.get(part.phase, 0.0) + seconds.pop(part)
+        for part in seconds.keys() - _PHASES:
+            seconds[part.phase] = seconds.get(part.phase, 0.0) + seconds.pop(part)
         record = StepRecord(counts, flops, seconds)
         return as_left_out(record, left_out_as) if left_out_as else record
 

@@ -55,7 +55,7 @@ class StepTracker:
         self._first_node: int | None = None  # None until the model starts
         self._backwards = 0
         self._model_is_running = self._compiled = self._counting_failed = False
-        self._is_usual = True  # it is neither observed nor timed, and nothing has compiled or failed
+        self._is_usual = False  # it is not the first, nor observed or timed, and nothing has compiled or failed
 
     @property
     def model_has_run(self) -> bool:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ContextDecorator, contextmanager, nullcontext
-from functools import lru_cache
 from typing import Any
 
 from lightning_throughput.engine.records import Phase
@@ -33,6 +32,19 @@ class _UsersAction(nullcontext[str], ContextDecorator):
     """All that the default profiler gives a user: the action's name, and a decorator."""
 
 
+class _Contexts(dict[str, Context]):
+    """By action. Lightning asks for some twenty at every step, and a dict is quicker than `lru_cache`."""
+
+    def __init__(self, new_context: Callable[[str], Context]) -> None:
+        self._new_context = new_context
+
+    def __missing__(self, action_name: str) -> Context:
+        context = self._new_context(action_name)
+        if len(self) < _MOST_ACTIONS:
+            self[action_name] = context
+        return context
+
+
 NOTHING: Any = _Nothing()
 
 
@@ -45,13 +57,14 @@ def follow_actions(
 ) -> None:
     """The actions in `own` run in those contexts, and each hook that someone has written is timed by name."""
 
-    @lru_cache(_MOST_ACTIONS)
-    def context_for(action_name: str) -> Context:
+    def new_context(action_name: str) -> Context:
         if action_name in own:
             return own[action_name]
         if not action_name.startswith("["):
             return _UsersAction(action_name)
         return messages.attempt("Naming the hooks", _section_for, action_name, trainer, tracker) or NOTHING
+
+    context_for = _Contexts(new_context).__getitem__
 
     @contextmanager
     def with_profiler(profile: Callable[[str], Context], action_name: str) -> Iterator[Any]:
