@@ -20,6 +20,17 @@ def creation_order(node: Any) -> int:
     return node._sequence_nr()
 
 
+def root_of(loss: torch.Tensor) -> Any:
+    """Its node from before a framework scaled it, for accumulation or for float16. None if it has no graph."""
+    node: Any = loss.grad_fn
+    while type(node).__name__ in ("DivBackward0", "MulBackward0"):
+        (scaled, _), (factor, _) = node.next_functions
+        if factor is not None or scaled is None:
+            break
+        node = scaled
+    return node
+
+
 def first_input_shape(node: Any) -> tuple[int, ...]:
     source, index = node.next_functions[0]
     return tuple(source._input_metadata[index].shape)

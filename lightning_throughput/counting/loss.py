@@ -37,17 +37,10 @@ class Sum:
         return shape[1] if len(shape) > 1 and self.picker.name().startswith("NllLoss") else shape[-1]
 
 
-def find_sums(loss: torch.Tensor) -> list[Sum]:
-    """Call it before backward, which frees what the graph has saved."""
-    node: Any = loss.grad_fn
-    if type(node).__name__ == "DivBackward0" and node.next_functions[1][0] is None:  # by the accumulation
-        node = node.next_functions[0][0]
+def find_sums(node: Any) -> list[Sum]:
+    """From the loss's node. Call it before backward, which frees what the graph has saved."""
     if type(node).__name__ == "NllLossBackward0":  # the usual case needs no search
         return _cross_entropy(node)
-    return _search(node)
-
-
-def _search(node: Any) -> list[Sum]:
     found: list[Sum] = []
     visited: set[Any] = set()
     stack: list[tuple[Any, Sum | None]] = [(node, None)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_throughput._torch.autograd import nodes_created
+from lightning_throughput._torch.autograd import creation_order, nodes_created, root_of
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.fields import Batch, take_apart
 from lightning_throughput.counting.loss import Sum, find_sums
@@ -53,7 +53,7 @@ class StepTracker:
         self._parts: list[Batch] = []
         self._sums: list[Sum] = []
         self._first_node: int | None = None  # None until the model starts
-        self._backwards = 0
+        self._roots: list[int] = []  # for each backward pass, the number of the node at which it began
         self._model_is_running = self._compiled = self._counting_failed = False
         self._is_usual = False  # it is not the first, nor observed or timed, and nothing has compiled or failed
 
@@ -126,13 +126,14 @@ class StepTracker:
 
     def begin_backward(self, loss: torch.Tensor) -> Activity:
         if self._model_is_running:
-            self._backwards += 1
             counter = self._learners.counter
-            if counter and counter.reads_loss:
-                try:
-                    self._sums += find_sums(loss)
-                except Exception as error:
-                    self._stop_counting_this_batch(error)
+            try:
+                if (root := root_of(loss)) is not None:
+                    self._roots.append(creation_order(root))
+                if counter and counter.reads_loss:
+                    self._sums += find_sums(root)
+            except Exception as error:
+                self._stop_counting_this_batch(error)
         return self.enter(BACKWARD)
 
     def stop_model(self, *_: Any) -> None:
@@ -162,10 +163,12 @@ class StepTracker:
             self.stop_model()
         activity = None
         if self._first_node is not None:
-            activity = (nodes_created() - self._first_node) * (1 + self._backwards)
+            activity = nodes = nodes_created() - self._first_node
+            for root in self._roots:  # a loss may leave out what was computed after it
+                activity += min(max(root + 1 - self._first_node, 0), nodes)
         if not (self._is_usual and self._learners.end_as_before(batch, self._parts, self._sums, activity)):
             self._end_unusual_batch(batch, activity)
-        self._batch, self._parts, self._sums, self._backwards, self._first_node = None, [], [], 0, None
+        self._batch, self._parts, self._sums, self._roots, self._first_node = None, [], [], [], None
         recorder.end_batch(batch, ends_step)
 
     def abandon_batch(self) -> None:
@@ -175,12 +178,12 @@ class StepTracker:
             self.enter(OTHER)
         self._timed_step.abandon()
         self._learners.abandon()
-        self._batch, self._parts, self._sums, self._backwards, self._first_node = None, [], [], 0, None
+        self._batch, self._parts, self._sums, self._roots, self._first_node = None, [], [], [], None
         self._counting_failed, self._is_usual = False, not self._compiled
 
     def _end_unusual_batch(self, batch: MicroBatch | None, activity: int | None) -> None:
         if batch is not None:
-            notes = Notes(self._parts, self._sums, self._backwards, activity, self._compiled, self._counting_failed)
+            notes = Notes(self._parts, self._sums, len(self._roots), activity, self._compiled, self._counting_failed)
             self._learners.end(batch, notes, self._checksums)
             self._diagnosis.note_settings()
             if batch.was_observed or self._compiled or self._timed_step.has_begun:
