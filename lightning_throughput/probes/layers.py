@@ -3,9 +3,11 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -13,6 +15,8 @@ from torch.nn.parameter import is_lazy
 from lightning_throughput._torch import modules
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_NO_PARTS = ("_modules", "_hparams", "_hparams_initial")
+_MOST_MEMBERS = 64  # a longer list holds data
 
 
 @dataclass(eq=False)
@@ -63,10 +67,31 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """All but the model itself. We do not go into compiled modules, where a probe would become part of the graph."""
     layers: list[Layer] = []
     seen: set[nn.Module] = set()
-    for part, child in modules.children(model).items():
+    for part, child in (*modules.children(model).items(), *_unregistered(model)):
         for name, module, is_outermost in _walk(part, child, True, seen):
             layers.append(Layer(len(layers), name, module, part, is_outermost, _weights(module), _is_opaque(module)))
     return layers
+
+
+def _unregistered(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """A teacher or a moving average is often kept in a list, a dict or a helper, to stay out of the checkpoint."""
+    for name, value in vars(model).items():
+        if name in _NO_PARTS:
+            continue
+        if isinstance(value, (list, tuple)):
+            members: Iterable[Any] = value
+        elif isinstance(value, nn.Module):
+            members = [value]
+        else:
+            members = (value if isinstance(value, dict) else _attributes(value)).values()
+        for position, member in enumerate(islice(members, _MOST_MEMBERS)):
+            if issubclass(type(member), nn.Module) and model not in member.modules():
+                yield f"{name}.{position}", member
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Without running any `__getattr__`."""
+    return vars(value) if type(value).__dictoffset__ else {}
 
 
 def _walk(

@@ -1,6 +1,7 @@
 """FLOPs that the batch's shape does not show. Each step tells the test what it ran, and the cost is a closed form."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -265,6 +266,35 @@ def test_a_rare_head_that_is_never_observed_is_not_taken_for_cheap(time):
     run = fit(module, [tokens(1, 1)] * 1200, {"log_every_n_steps": 50})
     assert run.summary.totals["flops"] is None  # the two steps are 8% of it
     assert "The total of FLOPs is absent: 2 batches" in run.warnings[0]
+
+
+@pytest.mark.parametrize("keep", [list, lambda nets: {"teacher": nets[0]}, lambda nets: SimpleNamespace(net=nets[0])])
+def test_a_late_teacher_that_is_no_child_of_the_module(keep):
+    def step(net, batch):
+        if module.global_step >= 70:
+            with torch.no_grad():
+                teacher(batch)
+        return net(batch).sum()
+
+    module, teacher = Module(linears(1), step), linears(5)
+    module.hidden = keep([teacher])
+    run = fit(module, [torch.ones(8, 16)] * 100)
+    assert (run.summary.totals["flops"], run.warnings) == (8 * WEIGHT * (100 * 2 + 30 * 5), [])
+    assert "_compiled_call_impl" not in vars(teacher)
+
+
+def test_a_loss_that_is_computed_and_then_left_out_of_backward(time):
+    def step(net, batch):
+        first, second = net[0](batch).sum(), net[1](batch).sum()
+        both = first + second
+        return (both, 4 * 8 * WEIGHT) if module.global_step % 3 else (first, 3 * 8 * WEIGHT)
+
+    class Plain(Module):
+        def training_step(self, batch, index):
+            return self.step(self.net, batch)
+
+    module = Plain(nn.ModuleList([linears(1), linears(1)]))
+    check(time, module, step, [torch.ones(8, 16)] * 150)
 
 
 def test_a_gradient_penalty_now_and_then_is_exact_and_needs_no_message(time):
