@@ -23,11 +23,15 @@ _FORMULAS = {
 }
 
 
-def reference_flops(work):
-    """It takes the full square of attention, so compare it with `mfu_palm`."""
+def flop_counter():
     counter = FlopCounterMode(display=False, custom_mapping=_FORMULAS)
     counter.mod_tracker = _NoModules()
-    with sdpa_kernel(SDPBackend.MATH), counter:
+    return counter
+
+
+def reference_flops(work):
+    """It takes the full square of attention, so compare it with `mfu_palm`."""
+    with sdpa_kernel(SDPBackend.MATH), flop_counter() as counter:
         work()
     return counter.get_total_flops()
 
