@@ -222,6 +222,35 @@ def test_a_lasting_change_of_pace_asks_for_an_observation_where_nothing_is_probe
     module = Module(linears(1), step)
     run = fit(module, [tokens(1, 1)] * 1000, {"log_every_n_steps": 10})
     assert run.log["throughput/flops_per_sec"][-30:] == [3 * WEIGHT] * 30
+    assert run.summary.totals["flops"] == sum(costs)
+
+
+@pytest.mark.parametrize(("accumulate", "log_every"), [(1, 50), (4, 7)])
+def test_the_steps_before_a_change_of_pace_was_noticed_are_priced_again(time, accumulate, log_every):
+    costs = []
+
+    def step(net, batch):
+        count = 12 if module.global_step < 150 else 4
+        costs.append(3 * count * WEIGHT)
+        time.spend(count)
+        return (rows(count) @ net[0].weight).sum()
+
+    module = Module(linears(1), step)
+    trainer = {"log_every_n_steps": log_every, "accumulate_grad_batches": accumulate}
+    run = fit(module, [tokens(1, 1)] * 300 * accumulate, trainer)
+    assert run.summary.totals["flops"] == pytest.approx(sum(costs), rel=0.005)
+
+
+def test_a_change_of_cost_at_an_unknown_step_is_owned_up_to(time):
+    def step(net, batch):
+        time.spend(1)
+        return (rows(4 if module.global_step < 200 else 5) @ net[0].weight).sum()
+
+    module = Module(linears(1), step)
+    run = fit(module, [tokens(1, 1)] * 500)
+    # It is found at step 426, and may have come at any step since 53: 372 rows of the 2,074 that were counted.
+    (message,) = run.warnings
+    assert "FLOPs and MFU are estimates" in message and "18% off" in message
 
 
 def test_a_step_that_nothing_explains_has_no_mfu_and_joins_the_total_later(time):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from lightning_throughput.counting.grid import Grid
-from lightning_throughput.flops.predict.cost_model import CostModel
+from lightning_throughput.flops.predict.cost_model import CostModel, Prediction
 from lightning_throughput.flops.predict.features import StepShape, View
 from lightning_throughput.flops.predict.formula import Sample
 from lightning_throughput.flops.predict.precisions import in_float32, most_usual_bits
@@ -20,7 +20,7 @@ from lightning_throughput.probes.layers import Layer
 _REMEDY = "pass flops= or flops_per_token="
 _FORMULA_REMEDY = "Give a custom operator its formula with torch.utils.flop_counter.register_flop_formula"
 _MAX_COST_MODELS = 16
-_ERROR_WORTH_A_MESSAGE = 0.01
+_ERROR_WORTH_A_MESSAGE = 0.02
 _PAUSE = 16  # micro-batches since the last observed one, after which a different cost is taken for a lasting change
 
 
@@ -78,7 +78,10 @@ class Costs:
         rows = RowCosts(works, observer.recomputed, grids, self._speedup)
         convolutions = [Convolution(work.flops, work.extents) for work in works if work.convolution]
         sample = Sample(step, rows, convolutions, is_first=schedule.batches == 0)
-        is_new = model.learn(sample, after_a_pause=schedule.batches - schedule.last_observed > _PAUSE)
+        is_after_a_pause = schedule.batches - schedule.last_observed > _PAUSE
+        if is_after_a_pause and step.is_whole and not model.spread:
+            self._look_back(model.predict(model.view, step), rows.cost)
+        is_new = model.learn(sample, is_after_a_pause)
         model.has_seen_documents |= observer.attention.packed and any(grid.is_packed for grid in grids)
         self._total.retry()
         if step.is_whole:
@@ -114,10 +117,22 @@ class Costs:
             cause = f"{self._total.unexplained} batches did work that no observed one explains. To count it, {_REMEDY}"
             self._messages.say("The total of FLOPs is absent", cause)
             return
-        error = max((model.standard_error for model in self._models.values()), default=0.0)
+        error = 2 * max((model.standard_error for model in self._models.values()), default=0.0)
+        error = max(error, self._total.perhaps_missed / max(self._total.value(), 1))
         if error > _ERROR_WORTH_A_MESSAGE and self._schedule.batches > 2 * self._schedule.observed:
             self._messages.say(
                 "FLOPs and MFU are estimates",
-                f"a step's work varies in a way that no layer's input shows, so they may be {2 * error:.0%} off. "
+                f"a step's work varies in a way that no layer's input shows, so they may be {error:.0%} off. "
                 f"For exact ones, {_REMEDY}",
             )
+
+    def _look_back(self, expected: Prediction, observed: Cost) -> None:
+        """If a settled cost has changed unseen, some of the batches since the last observed one were mispriced."""
+        if expected.cost is None or not expected.is_settled:
+            return
+        schedule, jump = self._schedule, observed.model - expected.cost.model
+        change, first_unchecked = schedule.pace.change, schedule.last_observed + 1
+        if change and change.is_slower == (jump > 0):
+            self._total.correct(jump * (schedule.batches - max(change.since_batch, first_unchecked)))
+        else:
+            self._total.perhaps_missed += abs(jump) * (schedule.batches - first_unchecked)

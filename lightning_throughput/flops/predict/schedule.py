@@ -1,7 +1,8 @@
 """Decides which micro-batches to observe. Everything here counts micro-batches, whatever the accumulation."""
 
 from collections.abc import Callable
-from statistics import median
+
+from lightning_throughput.flops.predict.pace import Pace
 
 _FIRST_LOOKS = 2  # they fall in the warm-up, and so cost no measured step
 
@@ -20,9 +21,6 @@ _MOST_AT_FIRST, _BATCHES_TO_EARN_ANOTHER = 32, 200
 
 _FRUITLESS_SEARCHES = 3  # before looking for an unusual step is left to the time budget
 
-# A change in the time that a FLOP takes may be work that no probe sees.
-_PACE_BLOCK, _PACE_CHANGE = 16, 1.25
-
 
 class Schedule:
     def __init__(self, host_seconds: Callable[[], float]) -> None:
@@ -30,6 +28,7 @@ class Schedule:
         self.quiet_until = 0  # before this batch, one whose cost is settled is neither observed nor surveyed
         self.observed = 0
         self.last_observed = -_LONGEST_GAP
+        self.pace = Pace()
         self._now = host_seconds
         self._next_check = _FIRST_CHECK
         self._wanted_at = self._last_unusual = -1
@@ -39,10 +38,6 @@ class Schedule:
         self._began = self._observation_began = host_seconds()
         self._first_timed_batch = 0
         self._observation_seconds: list[float] = []
-        self._paces: list[float] = []
-        self._usual_pace: float | None = None
-        self._blocks_off_pace = 0
-        self._pace_has_changed = False
 
     @property
     def is_survey(self) -> bool:
@@ -63,7 +58,7 @@ class Schedule:
         if self.batches == self._wanted_at:
             self._is_searching = True
             return self.can_afford_one() if self._searches_left else self._has_time_to_spare()
-        if self._pace_has_changed and self.batches >= self._next_pace_look and self.can_afford_one():
+        if self.pace.change and self.batches >= self._next_pace_look and self.can_afford_one():
             self._is_checking_pace = True
             return True
         return False
@@ -82,7 +77,7 @@ class Schedule:
             self._observation_seconds.append(self._now() - self._observation_began)
         self.observed += 1
         self.last_observed = self.batches
-        self._usual_pace, self._pace_has_changed = None, False
+        self.pace.start_afresh()
         if self._is_checking_pace and not showed_something_new:  # a busy machine would ask again and again
             self._next_pace_look = self.batches + min(self.batches, _LONGEST_GAP)
         if self._is_searching and not showed_something_new:
@@ -109,26 +104,15 @@ class Schedule:
         due = [self._next_check, self._next_survey()]
         if self._wanted_at >= self.batches:
             due.append(self._wanted_at)
-        if self._pace_has_changed:
+        if self.pace.change:
             due.append(self._next_pace_look)
         self.quiet_until = min(due) if self.observed >= _FIRST_LOOKS else 0
 
     def note_paces(self, seconds_per_flop: list[float]) -> None:
         """One for each step."""
-        self._paces += seconds_per_flop
-        while len(self._paces) >= _PACE_BLOCK:
-            self._compare_pace(median(self._paces[:_PACE_BLOCK]))
-            del self._paces[:_PACE_BLOCK]
-
-    def _compare_pace(self, pace: float) -> None:
-        if self._usual_pace is None:
-            self._usual_pace, self._blocks_off_pace = pace, 0
-        elif self._usual_pace / _PACE_CHANGE <= pace <= self._usual_pace * _PACE_CHANGE:
-            self._blocks_off_pace = 0
-        else:
-            self._blocks_off_pace += 1
-            if self._blocks_off_pace == 2:  # it lasts
-                self._pace_has_changed, self.quiet_until = True, 0
+        self.pace.note(seconds_per_flop, self.batches)
+        if self.pace.change:
+            self.quiet_until = min(self.quiet_until, self._next_pace_look)
 
     def _next_survey(self) -> int:
         if self.batches <= _EARLY_SURVEYS[-1]:

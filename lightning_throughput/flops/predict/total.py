@@ -55,6 +55,7 @@ class FlopTotal:
         self._flops = 0.0  # with the guesses for those that wait no longer
         self._error = 0.0
         self._given_up = 0
+        self.perhaps_missed = 0.0  # at most, where a cost changed at an unknown step
         self._waiting: list[_Waiting] = []
 
     @property
@@ -78,6 +79,9 @@ class FlopTotal:
             self._error += guess.error
             self._given_up += 1
         return None
+
+    def correct(self, missed_flops: float) -> None:
+        self._flops += missed_flops
 
     def retry(self) -> None:
         waiting, self._waiting = self._waiting, []
