@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from torch import Tensor, nn, strided
 from torch.nn.utils.rnn import PackedSequence
 
 from lightning_throughput._torch.shapes import shape_of_work
@@ -73,17 +73,20 @@ class Batch(NamedTuple):
 
 
 def take_apart(container: Any, unused_lists: Container[Path] = ()) -> Batch:
-    if type(container) is dict and len(container) <= _MAX_FIELDS:  # most are only tensors, and need no visitor
-        described = []
-        for name, value in container.items():
-            if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_nested:
-                break
-            described.append(((name,), value.shape, value.dtype))
-        else:
-            return Batch(tuple(described), [*container.values()])
-    visitor = _Visitor(unused_lists)
-    visitor.visit(container, ())
-    return Batch(tuple(visitor.described), visitor.values)
+    """Most batches are tensors by name, or a few of different kinds such as (images, labels), and need no visitor."""
+    if type(container) is dict and len(container) <= _MAX_FIELDS:
+        children: Iterable[tuple[Any, Any]] = container.items()
+    elif type(container) in (list, tuple) and 2 <= len(container) <= 4 and _are_unlike(container[0], container[1]):
+        children = enumerate(container)
+    else:
+        return _Visitor(unused_lists).take_apart(container)
+    described, values = [], []
+    for key, value in children:
+        if type(value) is not Tensor or value.layout is not strided or value.is_nested:
+            return _Visitor(unused_lists).take_apart(container)
+        described.append(((key,), value.shape, value.dtype))
+        values.append(value)
+    return Batch(tuple(described), values)
 
 
 def fields_of(signature: Signature) -> list[Field]:
@@ -114,10 +117,14 @@ class _Visitor:
         self.described: list[tuple[Path, tuple[int, ...], Any]] = []
         self.values: list[Any] = []
 
+    def take_apart(self, container: Any) -> Batch:
+        self.visit(container, ())
+        return Batch(tuple(self.described), self.values)
+
     def visit(self, value: Any, path: Path) -> None:
         if type(value) is dict:
             self._visit_children(value.items(), path)
-        elif isinstance(value, torch.Tensor):
+        elif isinstance(value, Tensor):
             if value.is_nested:
                 self._add(path, (value.size(0),), STATED_SIZE)
                 value = value.values()
@@ -126,7 +133,7 @@ class _Visitor:
             self._add(path, value.shape, value.dtype, value)
         elif isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
             self._visit_list(value, path)
-        elif not isinstance(value, (*_PLAIN, type, torch.nn.Module)):
+        elif not isinstance(value, (*_PLAIN, type, nn.Module)):
             size, children = _open(value)
             if size is not None:
                 self._add(path, (size,), STATED_SIZE)
@@ -140,7 +147,7 @@ class _Visitor:
         if len(path) >= _MAX_DEPTH:
             return
         for key, child in islice(children, _MAX_CHILDREN if path else _MAX_FIELDS):
-            if type(child) is torch.Tensor and child.layout is torch.strided and not child.is_nested:
+            if type(child) is Tensor and child.layout is strided and not child.is_nested:
                 self.described.append(((*path, key), child.shape, child.dtype))  # the usual case, so it makes no call
                 self.values.append(child)
             elif key == "batch_size" and type(child) is int and not path:  # as a sampled graph states it
@@ -187,13 +194,17 @@ def _is_plain(items: Any, is_batch: bool = False) -> bool:
     return True
 
 
+def _are_unlike(first: Any, second: Any) -> bool:
+    return type(first) is type(second) is Tensor and (first.ndim != second.ndim or first.dtype != second.dtype)
+
+
 def _are_similar(items: Any) -> bool:
     first = _sketch(items[0])
     return all(_sketch(item) == first for item in items[1:4] + items[-1:])
 
 
 def _sketch(value: Any) -> Any:
-    if isinstance(value, (torch.Tensor, np.ndarray)):
+    if isinstance(value, (Tensor, np.ndarray)):
         return value.ndim, value.dtype
     if isinstance(value, (list, tuple)):
         return [_sketch(item) for item in value[:1]]
@@ -201,7 +212,7 @@ def _sketch(value: Any) -> Any:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, (torch.Tensor, np.ndarray)) and _kind(value.dtype) == "float"
+    return isinstance(value, (Tensor, np.ndarray)) and _kind(value.dtype) == "float"
 
 
 def _open(value: Any) -> tuple[int | None, Iterable[tuple[Any, Any]]]:
@@ -218,7 +229,7 @@ def _open(value: Any) -> tuple[int | None, Iterable[tuple[Any, Any]]]:
         return _graphs_in(value), value.to_dict().items()
     slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
     attributes = {**slots, **getattr(value, "__dict__", {})}
-    holds_tensors = any(isinstance(item, torch.Tensor) for item in attributes.values())
+    holds_tensors = any(isinstance(item, Tensor) for item in attributes.values())
     if holds_tensors or dataclasses.is_dataclass(value) or hasattr(type(value), "to"):
         return getattr(value, "num_graphs", None), attributes.items()
     return None, ()

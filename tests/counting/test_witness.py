@@ -743,3 +743,14 @@ def test_a_loss_that_is_computed_at_first_but_used_only_later():
 
     module = Module(llama(), step)
     assert fit(module, [padded([8, 5])] * 40).summary.totals["loss_tokens"] == 25 * 11
+
+
+def test_a_mask_that_begins_to_number_documents_is_not_added_up():
+    def batch(step):
+        mask = torch.tensor([[1, 1, 1, 1, 0, 0], [1, 1, 1, 1, 1, 1]] if step < 20 else [[1, 1, 2, 2, 0, 0], [1] * 6])
+        return {"input_ids": (mask > 0) * 7, "attention_mask": mask, "labels": torch.where(mask > 0, 7, -100)}
+
+    run = fit(Module(M.llama(), M.lm_loss), [batch(step) for step in range(30)], {"log_every_n_steps": 5})
+    totals = run.summary.totals
+    assert (totals["tokens"], totals["padding_tokens"], totals["loss_tokens"]) == (300, 60, 240)
+    assert totals["samples"] == 20 * 2 + 10 * 3
