@@ -76,22 +76,22 @@ def find_layers(model: nn.Module) -> list[Layer]:
 def _unregistered(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """A teacher or a moving average is often kept in a list, a dict or a helper, to stay out of the checkpoint."""
     for name, value in vars(model).items():
-        if name in _NO_PARTS:
-            continue
-        if isinstance(value, (list, tuple)):
-            members: Iterable[Any] = value
-        elif isinstance(value, nn.Module):
-            members = [value]
-        else:
-            members = (value if isinstance(value, dict) else _attributes(value)).values()
-        for position, member in enumerate(islice(members, _MOST_MEMBERS)):
-            if issubclass(type(member), nn.Module) and model not in member.modules():
-                yield f"{name}.{position}", member
+        if name not in _NO_PARTS:
+            for position, member in enumerate(islice(_members(value), _MOST_MEMBERS)):
+                if issubclass(type(member), nn.Module) and model not in member.modules():
+                    yield f"{name}.{position}", member
 
 
-def _attributes(value: Any) -> dict[str, Any]:
-    """Without running any `__getattr__`."""
-    return vars(value) if type(value).__dictoffset__ else {}
+def _members(value: Any) -> Iterable[Any]:
+    """It runs none of the value's own code, as `isinstance` and `getattr` may for a proxy."""
+    kind = type(value)
+    if issubclass(kind, nn.Module):
+        return [value]
+    if kind in (list, tuple):
+        return value
+    if issubclass(kind, dict):
+        return dict.values(value)
+    return vars(value).values() if kind.__dictoffset__ else ()
 
 
 def _walk(
