@@ -1,4 +1,4 @@
-"""Counts the commonest kind of batch in a third of the time: one text with a mask, and one plain cross-entropy."""
+"""Counts the commonest kind of batch more quickly: one text with a mask, and one plain cross-entropy."""
 
 import numpy as np
 
