@@ -32,14 +32,14 @@ class BatchReader:
         self._options, self._custom, self._learners, self._messages = options, custom, learners, messages
         self._peak_flops, self._ranks_per_batch = peak_flops, ranks_per_batch
         self._flops_are_given = bool(options.flops or options.flops_per_token)
-        self._given_total = 0.0
+        self._known_flops = 0.0
 
     @property
     def total_flops(self) -> float:
         """Of all batches that have been read."""
         if self._learners.predictor:
             return self._learners.predictor.costs.total_flops()
-        return math.nan if self._learners.predictor_has_failed else self._given_total
+        return math.nan if self._learners.predictor_has_failed else self._known_flops
 
     @property
     def has_lost_flops(self) -> bool:
@@ -63,7 +63,7 @@ class BatchReader:
         except Exception as error:
             flops = UNKNOWN_FLOPS
             self._learners.stop_predicting(error)
-        self._given_total += flops.model
+        self._known_flops += flops.model
         micro_batch.result = counts, flops
         return micro_batch.result
 
@@ -108,10 +108,10 @@ class BatchReader:
         cost = predictor.costs.price(estimate, grids)
         if cost is None:
             return UNKNOWN_FLOPS
-        padding: float | None = 0.0
-        if counts.get("padding_tokens"):
-            padding = None if self._options.count else estimate.padding_flops(grids)
-        if padding is None or "padding_time_steps" in counts:
+        padding = None
+        if counts.get("padding_tokens") and not self._options.count:
+            padding = estimate.padding_flops(grids)
+        if padding is None:
             padding = cost.model * _padded_share(counts)
         return _at_peak(cost, min(padding, cost.model), self._peak_flops)
 

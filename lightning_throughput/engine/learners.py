@@ -123,9 +123,9 @@ class Learners:
         """Tells the predictor how long a FLOP took, since a lasting change may be work that it does not see."""
         if self.predictor:
             paces = [
-                (record.seconds.get(FORWARD, 0.0) + record.seconds.get(BACKWARD, 0.0)) / record.flops.model
+                (record.seconds_in(FORWARD) + record.seconds_in(BACKWARD)) / record.flops.model
                 for record in records
-                if not record.left_out and record.flops.model > 0
+                if record.is_measured and record.flops.model > 0
             ]
             self.predictor.schedule.note_paces(paces)
 

@@ -27,7 +27,7 @@ class StepTracker:
 
     As a context, it starts and stops the model.
     Call `enter(phase)` whenever the phase changes. It returns what was going on before, to be entered again.
-    No method raises: a part that fails costs one message and its own figures.
+    No method raises a fault of ours: a part that fails costs one message and its own figures.
     """
 
     def __init__(
@@ -68,6 +68,14 @@ class StepTracker:
         `kind` is "hook", "logger" or "progress_bar". A hook that prepares the batch belongs to `Phase.DATA_WAIT`.
         """
         return Section(self._recorder, Part(phase, kind, name))
+
+    def during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the function, and gives its time to this phase."""
+        before = self.enter(phase)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.enter(before)
 
     def begin_epoch(self) -> None:
         """Until the next batch begins, waiting for data is the cost of starting an epoch."""

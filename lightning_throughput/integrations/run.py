@@ -1,12 +1,9 @@
 """What a run does after each step and at its end, in any framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
 
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
-from lightning_throughput.engine.records import Phase
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.storage import Destination, SummaryWriter
@@ -54,14 +51,6 @@ class BaseRun(ABC):
                 or summary
             )
         return summary
-
-    def _during(self, phase: Phase, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls the function, and gives its time to this phase."""
-        before = self.tracker.enter(phase)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self.tracker.enter(before)
 
     def _write_summary_if_due(self) -> None:
         writer = self._summary_writer()

@@ -8,10 +8,7 @@ Counts come from the made-up data itself. FLOPs come from torch's own counter, o
 no callback. Both runs write attention out as matmuls, so that the two count it alike.
 """
 
-import logging
 import random
-import sys
-import warnings
 from collections import Counter
 
 import lightning.pytorch as L
@@ -23,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from lightning_throughput import ThroughputMFUCallback
 from tests import models as M
+from tests.benchmarks.table import print_table
 from tests.helpers import Batches, Module, make_trainer, our_warnings, padded
 from tests.reference import reference_flops
 
@@ -261,12 +259,5 @@ def _verdict(found, true):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    torch.backends.mkldnn.enabled = False  # torch's counter has no formula for its LSTM
-    print("| Case | Samples | Tokens | Padding | Loss tokens | FLOPs over torch's | Observed steps | Messages |")
-    print("|---" * 8 + "|")
-    for name in CASES:
-        if any(word.lower() in name.lower() for word in sys.argv[1:] or [""]):
-            print("| " + " | ".join(row(name)) + " |", flush=True)
+    counts = ["Samples", "Tokens", "Padding", "Loss tokens"]
+    print_table(["Case", *counts, "FLOPs over torch's", "Observed steps", "Messages"], CASES, row)

@@ -10,22 +10,19 @@ batches of a second run with the same seeds. Both runs write attention out as ma
 
 import contextlib
 import importlib
-import logging
 import os
 import random
-import sys
 import tempfile
-import warnings
 from functools import partial
 
 import lightning.pytorch as L
 import numpy as np
 import pandas as pd
 import pytorch_lightning
-import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_throughput import ThroughputMFUCallback
+from tests.benchmarks.table import print_table
 from tests.helpers import our_warnings
 from tests.reference import flop_counter
 
@@ -168,14 +165,6 @@ def row(name):
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    torch.backends.mkldnn.enabled = False  # torch's counter has no formula for its LSTM
-    print("| Case | Samples | FLOPs over torch's | Observed steps | Messages and other counts |")
-    print("|---" * 5 + "|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # for their logs and checkpoints
-        for name in CASES:
-            if any(word.lower() in name.lower() for word in sys.argv[1:] or [""]):
-                print("| " + " | ".join(row(name)) + " |", flush=True)
+        print_table(["Case", "Samples", "FLOPs over torch's", "Observed steps", "Messages, other counts"], CASES, row)

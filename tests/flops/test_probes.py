@@ -210,35 +210,31 @@ def test_a_sparse_adjacency_that_grows(time):
     check(time, Module(linears(1)), step, [graph(400)] * 2 + [graph(12_000)] * 98)
 
 
-def test_a_lasting_change_of_pace_asks_for_an_observation_where_nothing_is_probed(time):
+def fit_unprobed(time, rows_at, batches, **trainer):
+    """Step `n` multiplies `rows_at(n)` rows outside any layer, a second each. Returns the run and its true FLOPs."""
     costs = []
 
     def step(net, batch):
-        count = 4 if module.global_step < 600 else 8
+        count = rows_at(module.global_step)
         costs.append(3 * count * WEIGHT)
         time.spend(count)
         return (rows(count) @ net[0].weight).sum()
 
     module = Module(linears(1), step)
-    run = fit(module, [tokens(1, 1)] * 1000, {"log_every_n_steps": 10})
+    return fit(module, [tokens(1, 1)] * batches, trainer), sum(costs)
+
+
+def test_a_lasting_change_of_pace_asks_for_an_observation_where_nothing_is_probed(time):
+    run, flops = fit_unprobed(time, lambda step: 4 if step < 600 else 8, 1000, log_every_n_steps=10)
     assert run.log["throughput/flops_per_sec"][-30:] == [3 * WEIGHT] * 30
-    assert run.summary.totals["flops"] == sum(costs)
+    assert run.summary.totals["flops"] == flops
 
 
 @pytest.mark.parametrize(("accumulate", "log_every"), [(1, 50), (4, 7)])
 def test_the_steps_before_a_change_of_pace_was_noticed_are_priced_again(time, accumulate, log_every):
-    costs = []
-
-    def step(net, batch):
-        count = 12 if module.global_step < 150 else 4
-        costs.append(3 * count * WEIGHT)
-        time.spend(count)
-        return (rows(count) @ net[0].weight).sum()
-
-    module = Module(linears(1), step)
     trainer = {"log_every_n_steps": log_every, "accumulate_grad_batches": accumulate}
-    run = fit(module, [tokens(1, 1)] * 300 * accumulate, trainer)
-    assert run.summary.totals["flops"] == pytest.approx(sum(costs), rel=0.005)
+    run, flops = fit_unprobed(time, lambda step: 12 if step < 150 else 4, 300 * accumulate, **trainer)
+    assert run.summary.totals["flops"] == pytest.approx(flops, rel=0.005)
 
 
 def test_a_change_of_cost_at_an_unknown_step_is_owned_up_to(time):

@@ -49,7 +49,7 @@ class Run(BaseRun):
         wrap(lambda: trainer.profiler, "start", self._start_action)
         wrap(lambda: strategy, "training_step", self._step.training_step)
         wrap(lambda: strategy, "optimizer_step", self._step.optimizer_step)
-        wrap(lambda: strategy, "remove_checkpoint", partial(self._during, Phase.CHECKPOINT))
+        wrap(lambda: strategy, "remove_checkpoint", partial(self.tracker.during, Phase.CHECKPOINT))
         wrap(lambda: trainer, "save_checkpoint", self._save_checkpoint)
         wrap(lambda: self.loop.validation_loop, "run", self._validate)
         wrap(lambda: trainer.fit_loop, "setup_data", self._set_up_data)
@@ -130,7 +130,7 @@ class Run(BaseRun):
     def _set_up_data(self, set_up: Callable[[], None]) -> None:
         """Before each epoch. It builds the loader anew, if the Trainer is set to reload it."""
         self.tracker.begin_epoch()
-        self._during(DATA_WAIT, set_up)
+        self.tracker.during(DATA_WAIT, set_up)
         self.messages.attempt("Counting", self._follow_combined_loaders)
 
     def _start_action(self, start: Callable[[str], None], action_name: str) -> None:
@@ -144,7 +144,7 @@ class Run(BaseRun):
 
     def _validate(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._outputs.flush()  # or else our row would join validation's
-        return self._during(Phase.VALIDATION, run, *args, **kwargs)
+        return self.tracker.during(Phase.VALIDATION, run, *args, **kwargs)
 
     def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.tracker.model_has_run:  # a callback ahead of ours is saving

@@ -85,11 +85,7 @@ class Step:
         self._fetch_patches.replace(fetcher, "iterator", _Fetches(fetcher.iterator, self._fetch))
 
     def _fetch(self, batches: Iterator[Any]) -> Any:
-        before = self._tracker.enter(DATA_WAIT)
-        try:
-            fetched = next(batches)
-        finally:
-            self._tracker.enter(before)
+        fetched = self._tracker.during(DATA_WAIT, next, batches)
         if fetched[0] is not None:
             self._tracker.add_batch(fetched[0])
             self._tracker.start_model(self._may_observe())

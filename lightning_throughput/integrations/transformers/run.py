@@ -59,9 +59,9 @@ class Run(BaseRun):
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
         wrap(trainer, "log", self._log)
-        wrap(trainer, "evaluate", partial(self._during, Phase.VALIDATION))
-        wrap(trainer, "predict", partial(self._during, Phase.VALIDATION))
-        wrap(trainer, "save_model", partial(self._during, Phase.CHECKPOINT))
+        wrap(trainer, "evaluate", partial(self.tracker.during, Phase.VALIDATION))
+        wrap(trainer, "predict", partial(self.tracker.during, Phase.VALIDATION))
+        wrap(trainer, "save_model", partial(self.tracker.during, Phase.CHECKPOINT))
         wrap(trainer, "_save_checkpoint", self._save_checkpoint)
         # No event tells of a failure.
         if hasattr(trainer, "_run_epoch"):
@@ -91,7 +91,7 @@ class Run(BaseRun):
     def _get_batch_samples(self, get: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         """Only the fetches are data wait. The Trainer goes on to count labels, and waits there for the other ranks."""
         self.tracker.enter(Phase.OTHER)
-        return get(_Fetches(batches, partial(self._during, Phase.DATA_WAIT, next)), *args, **kwargs)
+        return get(_Fetches(batches, partial(self.tracker.during, Phase.DATA_WAIT, next)), *args, **kwargs)
 
     def _begin_epoch_over_bare_loader(self, call_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         control = call_callbacks(*args, **kwargs)
@@ -117,7 +117,7 @@ class Run(BaseRun):
 
     def _fetch_all(self, batches: Iterator[Any]) -> Iterator[Any]:
         end = object()  # or else StopIteration would pass for a failure
-        while (batch := self._finish_on_failure(self._during, Phase.DATA_WAIT, next, batches, end)) is not end:
+        while (batch := self._finish_on_failure(self.tracker.during, Phase.DATA_WAIT, next, batches, end)) is not end:
             yield batch
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -192,8 +192,8 @@ class Run(BaseRun):
     # Pauses
 
     def _save_checkpoint(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._during(Phase.CHECKPOINT, self.messages.attempt, "Saving the totals", self._put_totals_in_state)
-        return self._during(Phase.CHECKPOINT, save, *args, **kwargs)
+        self.tracker.during(Phase.CHECKPOINT, self.messages.attempt, "Saving the totals", self._put_totals_in_state)
+        return self.tracker.during(Phase.CHECKPOINT, save, *args, **kwargs)
 
     def _put_totals_in_state(self) -> None:
         state = {**totals_to_state(self.monitor.totals_now()), "steps": self._steps_done()}
