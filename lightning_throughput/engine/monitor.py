@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import replace
 
-from lightning_throughput._torch import compiler
+from lightning_throughput._torch import backward, compiler
 from lightning_throughput.counting.custom import CustomCounts
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.engine.batch_reader import BatchReader
@@ -82,6 +82,8 @@ class Monitor:
             messages,
         )
         messages.attempt("Noticing compilation", compiler.on_compile, self.tracker.note_compilation, self._patches)
+        note_inputs = self.tracker.note_pass_with_inputs
+        messages.attempt("Following backward passes", backward.follow_passes_with_inputs, note_inputs, self._patches)
 
     @property
     def steps(self) -> int:

@@ -48,14 +48,22 @@ class StepTracker:
         self.observed_steps = 0
         self._last_observed_step = -1
         self._awaits_first_batch = False
-        # Of the current micro-batch:
+        self._clear_notes()
+        self._model_is_running = self._compiled = self._counting_failed = False
+        self._is_usual = False  # it is not the first, nor observed or timed, and nothing has compiled or failed
+
+    def _clear_notes(self) -> None:
+        """Those of the current micro-batch."""
         self._batch: MicroBatch | None = None
         self._parts: list[Batch] = []
         self._sums: list[Sum] = []
         self._first_node: int | None = None  # None until the model starts
-        self._roots: list[int] = []  # for each backward pass, the number of the node at which it began
-        self._model_is_running = self._compiled = self._counting_failed = False
-        self._is_usual = False  # it is not the first, nor observed or timed, and nothing has compiled or failed
+        self._backwards = 0
+        self._backward_activity = 0  # about how many nodes those passes could reach
+
+    @property
+    def activity(self) -> Activity:
+        return self._recorder.activity
 
     @property
     def model_has_run(self) -> bool:
@@ -133,16 +141,24 @@ class StepTracker:
             self._learners.stop_predicting(error)
 
     def begin_backward(self, loss: torch.Tensor) -> Activity:
-        if self._model_is_running:
+        if self._first_node is not None and self._model_is_running:
             counter = self._learners.counter
             try:
                 if (root := root_of(loss)) is not None:
-                    self._roots.append(creation_order(root))
+                    self._backwards += 1
+                    # A loss may leave out what was computed after it.
+                    if self._first_node <= (order := creation_order(root)) < nodes_created():
+                        self._backward_activity += order + 1 - self._first_node
                 if counter and counter.reads_loss:
                     self._sums += find_sums(root)
             except Exception as error:
                 self._stop_counting_this_batch(error)
         return self.enter(BACKWARD)
+
+    def note_pass_with_inputs(self, inputs: int) -> None:
+        """Such a pass may build no node, and runs only as far as its inputs need."""
+        if self._first_node is not None and self._model_is_running:
+            self._backward_activity += nodes_created() - self._first_node + inputs
 
     def stop_model(self, *_: Any) -> None:
         self._model_is_running = False
@@ -171,12 +187,10 @@ class StepTracker:
             self.stop_model()
         activity = None
         if self._first_node is not None:
-            activity = nodes = nodes_created() - self._first_node
-            for root in self._roots:  # a loss may leave out what was computed after it
-                activity += min(max(root + 1 - self._first_node, 0), nodes)
+            activity = nodes_created() - self._first_node + self._backward_activity
         if not (self._is_usual and self._learners.end_as_before(batch, self._parts, self._sums, activity)):
             self._end_unusual_batch(batch, activity)
-        self._batch, self._parts, self._sums, self._roots, self._first_node = None, [], [], [], None
+        self._clear_notes()
         recorder.end_batch(batch, ends_step)
 
     def abandon_batch(self) -> None:
@@ -186,12 +200,12 @@ class StepTracker:
             self.enter(OTHER)
         self._timed_step.abandon()
         self._learners.abandon()
-        self._batch, self._parts, self._sums, self._roots, self._first_node = None, [], [], [], None
+        self._clear_notes()
         self._counting_failed, self._is_usual = False, not self._compiled
 
     def _end_unusual_batch(self, batch: MicroBatch | None, activity: int | None) -> None:
         if batch is not None:
-            notes = Notes(self._parts, self._sums, len(self._roots), activity, self._compiled, self._counting_failed)
+            notes = Notes(self._parts, self._sums, self._backwards, activity, self._compiled, self._counting_failed)
             self._learners.end(batch, notes, self._checksums)
             self._diagnosis.note_settings()
             if batch.was_observed or self._compiled or self._timed_step.has_begun:

@@ -3,20 +3,17 @@
 import inspect
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
-from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from lightning_throughput._torch import modules
+from lightning_throughput.probes.unregistered import unregistered_modules
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_NO_PARTS = ("_modules", "_hparams", "_hparams_initial")
-_MOST_MEMBERS = 64  # a longer list holds data
 
 
 @dataclass(eq=False)
@@ -67,31 +64,10 @@ def find_layers(model: nn.Module) -> list[Layer]:
     """All but the model itself. We do not go into compiled modules, where a probe would become part of the graph."""
     layers: list[Layer] = []
     seen: set[nn.Module] = set()
-    for part, child in (*modules.children(model).items(), *_unregistered(model)):
+    for part, child in (*modules.children(model).items(), *unregistered_modules(model)):
         for name, module, is_outermost in _walk(part, child, True, seen):
             layers.append(Layer(len(layers), name, module, part, is_outermost, _weights(module), _is_opaque(module)))
     return layers
-
-
-def _unregistered(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """A teacher or a moving average is often kept in a list, a dict or a helper, to stay out of the checkpoint."""
-    for name, value in vars(model).items():
-        if name not in _NO_PARTS:
-            for position, member in enumerate(islice(_members(value), _MOST_MEMBERS)):
-                if issubclass(type(member), nn.Module) and model not in member.modules():
-                    yield f"{name}.{position}", member
-
-
-def _members(value: Any) -> Iterable[Any]:
-    """It runs none of the value's own code, as `isinstance` and `getattr` may for a proxy."""
-    kind = type(value)
-    if issubclass(kind, nn.Module):
-        return [value]
-    if kind in (list, tuple):
-        return value
-    if issubclass(kind, dict):
-        return dict.values(value)
-    return vars(value).values() if kind.__dictoffset__ else ()
 
 
 def _walk(

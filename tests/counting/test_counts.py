@@ -4,6 +4,7 @@ import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -224,6 +225,14 @@ def test_the_other_ways_in_which_transformers_marks_documents(option):
 def test_masked_language_modelling_scores_the_first_column_too(tokenizer):
     batch = T.DataCollatorForLanguageModeling(tokenizer, mlm_probability=1.0)(FEATURES)
     assert counts([batch])[0] == (2, 13, 3, 13, None)
+
+
+def test_a_combined_batch_that_cannot_be_split_has_no_counts_and_one_message():
+    loaders = CombinedLoader({"a": Batches([padded([3, 3])] * 3), "b": Batches([padded([5])] * 3)})
+    with mock.patch("lightning_throughput.integrations.lightning.loop._split", side_effect=ZeroDivisionError):
+        run = fit(Module(), loaders)
+    assert (run.summary.totals["batches"], run.summary.totals["samples"]) == (3, None)
+    assert len(run.warnings) == 1 and "Counting" in run.warnings[0]
 
 
 def test_combined_loaders_add_up_and_skip_what_has_run_out():

@@ -293,19 +293,96 @@ def test_a_rare_head_that_is_never_observed_is_not_taken_for_cheap(time):
     assert "The total of FLOPs is absent: 2 batches" in run.warnings[0]
 
 
-@pytest.mark.parametrize("keep", [list, lambda nets: {"teacher": nets[0]}, lambda nets: SimpleNamespace(net=nets[0])])
-def test_a_late_teacher_that_is_no_child_of_the_module(keep):
+TEACHER = linears(5)
+
+
+def ask_the_teacher(batch):
+    return TEACHER(batch)
+
+
+def asking(teacher):
+    return lambda batch: teacher(batch)
+
+
+# What the module holds, and how its step calls the teacher through that.
+HIDING_PLACES = {
+    "a list": ([TEACHER], lambda held, batch: held[0](batch)),
+    "a dict": ({"teacher": TEACHER}, lambda held, batch: held["teacher"](batch)),
+    "a helper": (SimpleNamespace(net=TEACHER), lambda held, batch: held.net(batch)),
+    "a closure": (asking(TEACHER), lambda held, batch: held(batch)),
+    "a global variable": (None, lambda held, batch: ask_the_teacher(batch)),
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_late_teacher_that_is_no_child_of_the_module(place):
     def step(net, batch):
         if module.global_step >= 70:
             with torch.no_grad():
-                teacher(batch)
+                ask(module.held, batch)
         return net(batch).sum()
 
-    module, teacher = Module(linears(1), step), linears(5)
-    module.hidden = keep([teacher])
+    module = Module(linears(1), step)
+    module.held, ask = HIDING_PLACES[place]
     run = fit(module, [torch.ones(8, 16)] * 100)
     assert (run.summary.totals["flops"], run.warnings) == (8 * WEIGHT * (100 * 2 + 30 * 5), [])
-    assert "_compiled_call_impl" not in vars(teacher)
+    assert "_compiled_call_impl" not in vars(TEACHER)
+
+
+def test_a_proxy_among_the_steps_variables_is_not_asked_anything():
+    class Proxy:
+        def __getattribute__(self, name):
+            raise RuntimeError("used outside its context")
+
+    def step(net, batch):
+        return net(batch).sum() if proxy is not None else None
+
+    proxy = Proxy()
+    run = fit(Module(linears(1), step), [torch.ones(8, 16)] * 5)
+    assert (run.summary.totals["flops"], run.warnings) == (5 * 2 * 8 * WEIGHT, [])
+
+
+def test_gradients_that_are_only_logged_now_and_then(time):
+    def step(net, batch):
+        loss, backward = net(batch).sum(), 5 * 8 * WEIGHT  # the first of three layers passes no gradient on
+        if module.global_step % 10 != 9:
+            return loss, 3 * 8 * WEIGHT + backward
+        torch.autograd.grad(loss, list(net.parameters()), retain_graph=True)
+        return loss, 3 * 8 * WEIGHT + 2 * backward
+
+    module = Module(linears(3))
+    check(time, module, step, [torch.ones(8, 16)] * 200)
+
+
+class ByHand(Module):
+    def __init__(self, net, step):
+        super().__init__(net, step)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        self.step(self.net, batch)
+        self.optimizers().step()
+
+
+def test_a_backward_pass_that_reaches_only_some_weights():
+    def step(net, batch):
+        weights = net.parameters() if module.global_step % 3 == 0 else net[-1].parameters()
+        module.manual_backward(net(batch).sum(), inputs=list(weights))
+
+    module = ByHand(linears(3), step)
+    run = fit(module, [torch.ones(8, 16)] * 90)
+    assert (run.summary.totals["flops"], run.warnings) == (8 * WEIGHT * (30 * (3 + 5) + 60 * (3 + 1)), [])
+
+
+def test_a_second_backward_pass_that_lightning_is_not_told_of():
+    def step(net, batch):
+        loss = net(batch).sum()
+        for _ in range(2 if module.global_step % 10 == 9 else 1):
+            loss.backward(retain_graph=True)
+
+    module = ByHand(linears(3), step)
+    run = fit(module, [torch.ones(8, 16)] * 100)
+    assert (run.summary.totals["flops"], run.warnings) == (8 * WEIGHT * (100 * 3 + 110 * 5), [])
 
 
 def test_a_loss_that_is_computed_and_then_left_out_of_backward(time):

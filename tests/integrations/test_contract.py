@@ -22,7 +22,7 @@ every_loop = pytest.mark.parametrize("loop", LOOPS)
 
 
 def torch_as_it_is():
-    return torch.autograd.backward, torch.amp.GradScaler.step, list(_get_current_dispatch_mode_stack())
+    return torch.autograd._engine_run_backward, torch.amp.GradScaler.step, list(_get_current_dispatch_mode_stack())
 
 
 def attached_to(net):

@@ -456,10 +456,10 @@ def test_the_wrong_optimizer_is_noticed_before_memory_fills(loop, monkeypatch):
 
 def test_a_forked_worker_is_left_alone(loop):
     """It is forked inside the first step, which is observed."""
-    backward = torch.autograd.backward
+    backward = torch.autograd._engine_run_backward
 
     def collate(_):
-        return torch._C._len_torch_dispatch_stack(), torch.autograd.backward is backward
+        return torch._C._len_torch_dispatch_stack(), torch.autograd._engine_run_backward is backward
 
     with counting(loop.monitor(), steps=1, batches=1) as monitor:
         for batch in monitor.track(data(1)):

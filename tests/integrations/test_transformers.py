@@ -97,7 +97,7 @@ def test_data_wait_is_seen_after_a_resume(trusted_checkpoints, time):
 
 
 def test_a_failure_of_the_loader_ends_the_run():
-    fetches, backward = iter(range(5, -1, -1)), torch.autograd.backward
+    fetches, backward = iter(range(5, -1, -1)), torch.autograd._engine_run_backward
     callback = measuring()
     trainer = JobTrainer(Job(on_fetch=lambda: 1 / next(fetches)), callback)
     loader_class = type(trainer.get_train_dataloader())
@@ -105,7 +105,7 @@ def test_a_failure_of_the_loader_ends_the_run():
     with pytest.raises(ZeroDivisionError):
         trainer.train()
     assert callback.summary.totals["samples"] == 8  # the sixth fetch fails, and the loader is one batch ahead
-    assert (torch.autograd.backward, loader_class.__iter__) == (backward, iterate)
+    assert (torch.autograd._engine_run_backward, loader_class.__iter__) == (backward, iterate)
 
 
 def test_a_save_is_a_pause(time, monkeypatch):

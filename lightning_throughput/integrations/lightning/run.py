@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+from lightning_throughput._torch.backward import follow_backward
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import DATA_WAIT, FORWARD, Activity, Phase
@@ -46,6 +47,8 @@ class Run(BaseRun):
             return
         self.messages.attempt("Following the loggers", self._outputs.join_lightnings_rows, self._patches)
         self.messages.attempt("Following Lightning's profile", self._follow_actions)
+        if not trainer.lightning_module.automatic_optimization:
+            self.messages.attempt("Following backward passes", follow_backward, self._step.backward, self._patches)
         wrap(lambda: trainer.profiler, "start", self._start_action)
         wrap(lambda: strategy, "training_step", self._step.training_step)
         wrap(lambda: strategy, "optimizer_step", self._step.optimizer_step)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from lightning_throughput._torch import autograd
-from lightning_throughput.integrations.torch_calls import follow_scaler_step
+from lightning_throughput.integrations.plain.scaler import follow_scaler_step
 from lightning_throughput.patching import Patches
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_throughput._torch import modules
+from lightning_throughput._torch.backward import follow_backward
 from lightning_throughput._torch.distributed import allows_uneven_inputs
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
@@ -20,7 +21,6 @@ from lightning_throughput.integrations.plain.batches import Batches, Fetched
 from lightning_throughput.integrations.plain.model_calls import ModelCalls
 from lightning_throughput.integrations.plain.optimizers import Optimizers
 from lightning_throughput.integrations.run import BaseRun, for_loggers
-from lightning_throughput.integrations.torch_calls import follow_backward
 from lightning_throughput.messages import Messages
 from lightning_throughput.report.storage import Destination, Folder
 from lightning_throughput.units import Totals

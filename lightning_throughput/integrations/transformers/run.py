@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers import PrinterCallback, ProgressCallback
 
+from lightning_throughput._torch.backward import follow_backward
 from lightning_throughput.engine.history import totals_to_state
 from lightning_throughput.engine.metrics import Metrics
 from lightning_throughput.engine.monitor import Monitor
 from lightning_throughput.engine.records import Phase
 from lightning_throughput.integrations.run import BaseRun, for_loggers
-from lightning_throughput.integrations.torch_calls import follow_backward
 from lightning_throughput.messages import Messages
 from lightning_throughput.patching import Patches
 from lightning_throughput.report.storage import Destination, Folder
