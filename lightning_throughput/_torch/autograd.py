@@ -20,6 +20,11 @@ def creation_order(node: Any) -> int:
     return node._sequence_nr()
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each change in place. A tensor made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def root_of(loss: torch.Tensor) -> Any:
     """Its node from before a framework scaled it, for accumulation or for float16. None if it has no graph."""
     node: Any = loss.grad_fn
@@ -34,6 +39,10 @@ def root_of(loss: torch.Tensor) -> Any:
 def first_input_shape(node: Any) -> tuple[int, ...]:
     source, index = node.next_functions[0]
     return tuple(source._input_metadata[index].shape)
+
+
+def takes_a_vector(node: Any) -> bool:
+    return node.next_functions[0][0] is not None and len(first_input_shape(node)) == 1
 
 
 def saved_tensor(node: Any, name: str) -> torch.Tensor | None:

@@ -5,6 +5,7 @@ takes snapshots of them, and at a log step `add_up` turns those into counts. An 
 look. Until one has, and where one cannot, it reads the batch by its names.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 
 from lightning_throughput.counting import shortcut, snapshot
@@ -14,15 +15,18 @@ from lightning_throughput.counting.head import HeadTap, as_sums
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.loss_rule import LossRuleChoice
-from lightning_throughput.counting.model_calls import IdsTap, TappedCall, ids_calls
+from lightning_throughput.counting.mask_copies import MaskCopies
+from lightning_throughput.counting.model_calls import IdsTap, TappedCall, embeddings_in, ids_calls
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.reader import Reader
 from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
+from lightning_throughput.counting.received_frames import layer_that_takes_frames, pictures_by_layer
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
-from lightning_throughput.counting.text import copy_text
+from lightning_throughput.counting.text import Source, copy_text
 from lightning_throughput.counting.witness import ObservedOperators, Witness
 from lightning_throughput.options import Options
+from lightning_throughput.probes.probes import Probes
 
 
 class Counter:
@@ -33,10 +37,12 @@ class Counter:
         self._routines = Routines(self._read)
         self._padding = PaddingFinder(options.pad_token_id)
         self.tapped: frozenset[int] = frozenset()  # the layers that need a probe for our sake
-        self.trained_embeddings: frozenset[int] = frozenset()  # those that take tokens with gradients
-        self._has_seen_loss_tokens = False
+        self.trained_embeddings: frozenset[int] = frozenset()  # those that take tokens with gradients, or would
+        self._has_seen_loss_tokens = self._masks_change = False
         self.tap = IdsTap()  # which the probes are to tell of the step's calls
         self.reads_loss = False  # the step is to end with the sums of its losses
+        self.probes: Probes | None = None
+        self._frames_layer: int | None = None  # which receives the video
 
     @property
     def text_is_only_a_condition(self) -> bool:
@@ -68,6 +74,8 @@ class Counter:
         """Ends a step that was not observed. `shapes` stands for those of its batch and of its probed calls."""
         tap = self.tap
         calls, tap.calls = tap.calls, []
+        if tap.mask_copies:
+            tap.mask_copies = MaskCopies()
         if type(tap) is HeadTap:
             head_calls, tap.head_calls = tap.head_calls, []
             sums = as_sums(head_calls)
@@ -75,7 +83,9 @@ class Counter:
 
     def end_skipped(self, parts: Sequence[Batch]) -> Pending:
         """Ends a step that took no text. Its samples were delivered all the same."""
-        return Pending.of(*self._reader.read_without_text(parts))
+        pending = Pending.of(*self._reader.read_without_text(parts))
+        self._keep_to_frames_received(pending.reading)
+        return pending
 
     def end_observed(
         self, parts: Sequence[Batch], sums: list[Sum], operators: ObservedOperators, checksums: Checksums
@@ -87,7 +97,10 @@ class Counter:
         self._learn(witness, parts)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
+        if self.trained_embeddings and not self._reader.plan.roles:
+            return self.end_skipped(parts), []
         pending = Pending.of(*self._reader.read(parts, ids_calls(witness.calls), sums, loss_rule=None))
+        self._keep_to_frames_received(pending.reading)
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
         if grids:
@@ -102,6 +115,7 @@ class Counter:
         """After a step that ended in any way but by `end`."""
         embeddings, head = frozenset(self._reader.plan.roles), self._loss.head
         self.tap = HeadTap(embeddings, self.tapped, head) if head else IdsTap(embeddings, self.tapped)
+        self.tap.mask_copies = MaskCopies() if self._masks_change else None
         self.reads_loss = self._loss.rule is LossRule.GRAPH
 
     def add_up(self, pending: Pending) -> Counted:
@@ -115,7 +129,15 @@ class Counter:
     def _read(
         self, parts: Sequence[Batch], calls: list[TappedCall], sums: list[Sum]
     ) -> tuple[Reading, snapshot.Wanted]:
-        return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
+        reading, wanted = self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
+        self._keep_to_frames_received(reading)
+        return reading, wanted
+
+    def _keep_to_frames_received(self, reading: Reading) -> None:
+        """The step may have cut its clips. Several views of one clip count as that clip at most."""
+        if self.probes and self._frames_layer is not None and "frames" in reading.counts:
+            received = pictures_by_layer(self.probes.calls).get(self._frames_layer, math.inf)
+            reading.counts["frames"] = min(reading.counts["frames"], received)
 
     def _learn(self, witness: Witness, parts: Sequence[Batch]) -> None:
         reader, fields, batch_texts = self._reader, [], []
@@ -133,3 +155,18 @@ class Counter:
         self._padding.known_ids |= reader.plan.pad_ids
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers
         self.trained_embeddings = frozenset(reader.plan.roles if reader.plan.has_grad else ())
+        self._masks_change |= witness.mask_copies.any_has_changed
+        if self.probes:
+            if not reader.plan.roles and _is_unread(batch_texts, witness):
+                layers = [layer for layer in self.probes.layers if layer.index not in witness.called]
+                self.trained_embeddings = frozenset(layer.index for layer in layers if embeddings_in(layer))
+            if any("frames" in reader.layouts.of(part.signature).counts for part in parts):
+                self._frames_layer = layer_that_takes_frames(fields, witness.called, self.probes.calls)
+            if self._frames_layer is not None:
+                self.tapped |= {self._frames_layer}
+
+
+def _is_unread(texts: list[Source], witness: Witness) -> bool:
+    """By a step that did run its model."""
+    ids = [source.text.ids.pattern for source in texts if source.text.ids]
+    return bool(ids and witness.called) and witness.operators.unread.issuperset(ids)

@@ -1,10 +1,11 @@
 """Finds the positions that a loss scores, by following its autograd graph back to the classifier.
 
 However the loss is written, each position's score is picked from an axis of classes, perhaps masked, and then summed.
+With soft targets, the score is itself a sum over that axis.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ _MAX_NODES = 4096  # a loss in chunks has a few nodes for each
 
 # Behind these lies the model.
 _ENDS = ("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "LogSoftmax", "Softmax", "Logsumexp", "Compiled", "torch::")
+_SUMS = ("SumBackward", "MeanBackward")
+_SELECTIONS = ("Index", "MaskedSelect", "Slice", "Select", "Split", "Topk", "Sort", "MinBackward", "MaxBackward")
 
 
 @dataclass(slots=True)
@@ -30,10 +33,17 @@ class Sum:
     ignore_index: int = -100
     kept_where: tuple[torch.Tensor, ...] = ()
     dropped_where: tuple[torch.Tensor, ...] = ()
+    may_lose_rows: bool = False  # the loss goes on to choose among the sums of whole rows
+
+    @property
+    def masks(self) -> tuple[torch.Tensor, ...]:
+        return self.kept_where + self.dropped_where
 
     @property
     def classes(self) -> int:
         shape = autograd.first_input_shape(self.picker)
+        if self.picker.name().startswith(_SUMS):
+            return math.prod(shape) // self.positions
         return shape[1] if len(shape) > 1 and self.picker.name().startswith("NllLoss") else shape[-1]
 
 
@@ -42,6 +52,8 @@ def find_sums(node: Any) -> list[Sum]:
     if type(node).__name__ == "NllLossBackward0":  # the usual case needs no search
         return _cross_entropy(node)
     found: list[Sum] = []
+    soft: list[Sum] = []  # as in distillation. Beside scores that are picked, they are taken for a regulariser
+    chooses_rows = False
     visited: set[Any] = set()
     stack: list[tuple[Any, Sum | None]] = [(node, None)]
     while stack and len(visited) < _MAX_NODES:
@@ -53,15 +65,22 @@ def find_sums(node: Any) -> list[Sum]:
         if name.startswith("NllLoss"):
             _add_cross_entropy(node, current, found)
         elif not name.startswith(_ENDS):
-            if name.startswith(("SumBackward", "MeanBackward")):
-                if (positions := math.prod(autograd.first_input_shape(node))) > 1:
-                    current = Sum(positions)
+            if name.startswith(_SUMS):
+                positions = math.prod(autograd.first_input_shape(node))
+                if current and current.masks:
+                    chooses_rows = chooses_rows or any(mask.dtype is torch.bool for mask in current.masks)
+                    if positions > current.positions and positions % current.positions == 0:
+                        soft.append(replace(current, picker=node))
+                if positions > 1:
+                    current = Sum(positions, may_lose_rows=chooses_rows)
             elif current and _note_selection(node, name, current):
                 _add(current, node, found)
                 continue
+            elif name.startswith(_SELECTIONS):
+                chooses_rows = chooses_rows or autograd.takes_a_vector(node)
             for source, _ in reversed(node.next_functions):
                 stack.append((source, current))
-    return found
+    return found or soft
 
 
 def _add(current: Sum, picker: Any, found: list[Sum]) -> None:
@@ -131,6 +150,7 @@ class SumCopy(NamedTuple):
     kept_where: list[Slot]
     dropped_where: list[Slot]
     is_in_chunks: bool  # its positions may then be in any order
+    may_lose_rows: bool
 
     def is_scored(self) -> np.ndarray:
         """Flat, with an entry for each position."""
@@ -171,4 +191,5 @@ def copy_sum(wanted: Wanted, found: Sum) -> SumCopy:
         [wanted.slot_for(mask) for mask in found.kept_where],
         [wanted.slot_for(mask) for mask in found.dropped_where],
         is_in_chunks=len(found.targets) > 1,
+        may_lose_rows=found.may_lose_rows,
     )

@@ -36,7 +36,8 @@ class LossRuleChoice:
             if self._agreed is None:
                 self._choose_unchecked(possible, bool(head_calls), ignores_labels)
             return
-        if self._agreed and self.rule is LossRule.GRAPH and reading.sums:
+        may_lose_rows = any(one.may_lose_rows for one in reading.sums)
+        if self._agreed and self.rule is LossRule.GRAPH and reading.sums and not may_lose_rows:
             return  # later steps would only add clipped tokens, which have no gradient either
         agreed = [rule for rule in possible if witnessed in (counts[rule], (counts[rule] or 0) * reading.passes)]
         reaches_all = bool(agreed) or all(positions.all() for positions in gets_gradient)
@@ -77,6 +78,8 @@ def _graph_agrees(reading: Reading, gets_gradient: list[np.ndarray], witnessed: 
         return witnessed <= scored or reaches_all
     if any(np.count_nonzero(one) == witnessed for one in by_loss):  # it has a head of its own, the last to run
         return True
+    if any(one.may_lose_rows for one in reading.sums):
+        return False
     if len(gets_gradient) > 1 or gets_gradient[0].ndim != 2 or is_scored.size % len(gets_gradient[0]):
         return False
     witnessed_by_row = gets_gradient[0].sum(1)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from lightning_throughput.counting.fields import IDS_NAME
+from lightning_throughput.counting.mask_copies import MaskCopies
 from lightning_throughput.probes.layers import Layer
 
 # Generation calls the model once a token. Only the first of such calls is ever counted.
@@ -47,8 +48,11 @@ class IdsTap:
         self.layers: Container[int] = embeddings | callers
         self.calls: list[TappedCall] = []
         self._stack: list[_Frame] = []
+        self.mask_copies: MaskCopies | None = None
 
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self.mask_copies:
+            args, kwargs = self.mask_copies.in_arguments(layer, args, kwargs)
         if layer.index not in self._embeddings:
             self._stack.append((layer, args, kwargs))
             return True

@@ -13,6 +13,7 @@ from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Path
 from lightning_throughput.counting.head import HeadCall
+from lightning_throughput.counting.mask_copies import MaskCopies
 from lightning_throughput.counting.model_calls import IdsTap, embeddings_in, largest_embedding
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
@@ -40,6 +41,7 @@ class Witness(IdsTap):
     def __init__(self, keeps_input_sample: bool) -> None:
         super().__init__()
         self.layers = range(sys.maxsize)
+        self.mask_copies: MaskCopies = MaskCopies()
         self.operators = ObservedOperators()
         self.called: dict[int, Layer] = {}
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
@@ -55,6 +57,7 @@ class Witness(IdsTap):
         self._ids_calls_before_a_layer = 0
 
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        args, kwargs = self.mask_copies.in_arguments(layer, args, kwargs)
         embeddings = embeddings_in(layer)
         if embeddings:
             self._keep_ids(layer, args, kwargs)

@@ -61,6 +61,7 @@ class Learners:
         if self.counter and self.predictor:
             self.counter.begin_observed(checksums)
             self.predictor.probes.listener = self.counter.tap
+            self.counter.probes = self.predictor.probes
 
     def stop_observing(self, parts: list[Batch]) -> None:
         try:
