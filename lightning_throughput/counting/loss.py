@@ -21,6 +21,7 @@ _MAX_NODES = 4096  # a loss in chunks has a few nodes for each
 _ENDS = ("Mm", "Addmm", "Bmm", "Convolution", "Embedding", "LogSoftmax", "Softmax", "Logsumexp", "Compiled", "torch::")
 _SUMS = ("SumBackward", "MeanBackward")
 _SELECTIONS = ("Index", "MaskedSelect", "Slice", "Select", "Split", "Topk", "Sort", "MinBackward", "MaxBackward")
+_CLIPS = ("Clamp", "Maximum", "Minimum")
 
 
 @dataclass(slots=True)
@@ -34,10 +35,20 @@ class Sum:
     kept_where: tuple[torch.Tensor, ...] = ()
     dropped_where: tuple[torch.Tensor, ...] = ()
     may_lose_rows: bool = False  # the loss goes on to choose among the sums of whole rows
+    is_clipped: bool = False  # as in PPO, so a position may be scored and get no gradient
 
     @property
     def masks(self) -> tuple[torch.Tensor, ...]:
         return self.kept_where + self.dropped_where
+
+    @property
+    def chosen_from(self) -> int | None:
+        """How many positions there were, if the step indexed its logits just before the cross-entropy."""
+        log_softmax = self.picker.next_functions[0][0]
+        source = log_softmax.next_functions[0][0] if log_softmax.next_functions else None
+        if source is None or not source.name().startswith("IndexBackward"):
+            return None
+        return math.prod(autograd.first_input_shape(source)[:-1])
 
     @property
     def classes(self) -> int:
@@ -78,6 +89,8 @@ def find_sums(node: Any) -> list[Sum]:
                 continue
             elif name.startswith(_SELECTIONS):
                 chooses_rows = chooses_rows or autograd.takes_a_vector(node)
+            elif current and name.startswith(_CLIPS):
+                current.is_clipped = True
             for source, _ in reversed(node.next_functions):
                 stack.append((source, current))
     return found or soft
@@ -151,6 +164,7 @@ class SumCopy(NamedTuple):
     dropped_where: list[Slot]
     is_in_chunks: bool  # its positions may then be in any order
     may_lose_rows: bool
+    is_clipped: bool
 
     def is_scored(self) -> np.ndarray:
         """Flat, with an entry for each position."""
@@ -192,4 +206,5 @@ def copy_sum(wanted: Wanted, found: Sum) -> SumCopy:
         [wanted.slot_for(mask) for mask in found.dropped_where],
         is_in_chunks=len(found.targets) > 1,
         may_lose_rows=found.may_lose_rows,
+        is_clipped=found.is_clipped,
     )

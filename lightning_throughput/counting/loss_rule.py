@@ -13,6 +13,7 @@ from lightning_throughput.probes.layers import Layer
 _TO_CHECK: list[LossRule] = [rule for rule in LossRule if rule is not LossRule.GRADIENT]
 _NEED_NO_CHECK = (LossRule.GRAPH, LossRule.CALL_LABELS, LossRule.BATCH_LABELS)
 _LEAST_SHARE_WITH_GRADIENT = 0.98  # in float16, the gradient of a position that is already learnt may underflow
+_LEAST_SHARE_UNCLIPPED = 0.5  # a policy that is clipped more often than this is not learning
 
 
 class LossRuleChoice:
@@ -80,6 +81,8 @@ def _graph_agrees(reading: Reading, gets_gradient: list[np.ndarray], witnessed: 
         return True
     if any(one.may_lose_rows for one in reading.sums):
         return False
+    if any(one.is_clipped for one in reading.sums) and witnessed >= _LEAST_SHARE_UNCLIPPED * scored:
+        return True
     if len(gets_gradient) > 1 or gets_gradient[0].ndim != 2 or is_scored.size % len(gets_gradient[0]):
         return False
     witnessed_by_row = gets_gradient[0].sum(1)

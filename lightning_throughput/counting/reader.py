@@ -23,6 +23,10 @@ from lightning_throughput.counting.witness import is_one_of
 from lightning_throughput.units import add_counts
 
 _TOKENS_REMEDY = ", or pad_token_id="
+_CUT_UNSEEN = (
+    "the model ran shorter rows than the batch's, and no nn.Embedding shows which ids it got. Return the count from "
+    'the step, as {"loss": loss, "throughput": {"tokens": n}}'
+)
 
 
 class Reader:
@@ -100,6 +104,10 @@ class Reader:
 
     def _read_by_names(self, reading: Reading, parts: Sequence[Batch], layouts: list[Layout], needs_ids: bool) -> None:
         for part, layout in zip(parts, layouts):
+            if layout.texts and self.plan.cuts_unseen_ids:
+                reading.counts.update(dict.fromkeys(TOKEN_UNITS, math.nan))
+                reading.doubts["tokens"] = _CUT_UNSEEN
+                continue
             if layout.may_hold_tokens and not self.plan.embeds_other_things and not self.plan.roles:
                 reading.counts.update(dict.fromkeys(TOKEN_UNITS, math.nan))
                 reading.doubts["tokens"] = layout.doubt(_TOKENS_REMEDY)
@@ -172,7 +180,10 @@ class Reader:
             return True
         total = sum(other.positions for other in sums if other.classes == one.classes)
         sizes = {text.rows * (text.width - cut) for text in texts for cut in (0, 1) if text.width - cut > 1}
-        return bool(one.targets) and (one.positions in sizes or total in sizes)
+        if not one.targets:
+            return False
+        is_several_a_row = all(one.positions > text.rows for text in texts)
+        return one.positions in sizes or total in sizes or (is_several_a_row and one.chosen_from in sizes)
 
 
 def _position_of(ids: torch.Tensor, values: list[torch.Tensor]) -> int | None:

@@ -44,6 +44,7 @@ class TokenPlan:
     copies: int = 1  # of the batch's rows, which one call stacks, as for R-Drop
     ignores_labels: bool = False  # the batch has some, and no operator reads them
     drops_last_column: bool = False  # of ids that reach no embedding, as when they are made one-hot
+    cuts_unseen_ids: bool = False  # by more than that
 
     def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
         calls = [call for call in ids_calls(witness.calls) if not _is_auxiliary(call)]
@@ -51,6 +52,7 @@ class TokenPlan:
         if not tokens:
             self.embeds_other_things |= any(not _may_hold_tokens(call, fields) for call in calls)
             self.drops_last_column = bool(batch_texts) and all(_ran_one_less(text, witness) for text in batch_texts)
+            self.cuts_unseen_ids |= not self.roles and any(_ran_far_less(text, witness) for text in batch_texts)
             return
         has_grad = any(call.has_grad for call in tokens)
         if has_grad and not self.has_grad:
@@ -135,6 +137,16 @@ def _copies_in(ids: np.ndarray, source: Source) -> int:
 def _ran_one_less(source: Source, witness: Witness) -> bool:
     rows, width = source.rows, source.width
     return width > 2 and witness.ran_rows_of(rows, width - 1) and not witness.ran_rows_of(rows, width)
+
+
+def _ran_far_less(source: Source, witness: Witness) -> bool:
+    rows, width = source.rows, source.width
+    if source.text.ids is None or source.text.is_target or source.text.ids.pattern in witness.operators.unread:
+        return False
+    if witness.ran_rows_of(rows, width) or witness.ran_rows_of(rows, width - 1):
+        return False
+    lengths = {shape[1] for shape in witness.first_inputs.values() if len(shape) == 3 and shape[0] == rows}
+    return any(length < width for length in lengths & witness.sequence_lengths)
 
 
 def _is_transposed(ids: torch.Tensor, source: Source) -> bool:

@@ -127,3 +127,40 @@ def test_clips_that_are_cut_to_another_length_in_each_step():
     turns = itertools.count()
     run = fit(Module(nn.Conv3d(3, 2, 1), step), [{"video": torch.ones(2, 3, 16, 8, 8)}] * 30)
     assert run.summary.totals["frames"] == 10 * 2 * (16 + 12 + 8)
+
+
+def test_tokens_whose_ratio_is_clipped_are_scored_all_the_same():
+    def step(net, batch):
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        new = log_probs(net(ids, mask).logits[:, :-1], ids[:, 1:])
+        ratio = (new - new.detach() + (torch.arange(8) % 4 == 0)).exp()
+        return -(torch.min(ratio, ratio.clamp(0.8, 1.2)) * mask[:, 1:]).sum()
+
+    assert counts(llama(), step, padded([9, 6])) == (2, 15, 3, 13, None)
+
+
+@pytest.mark.parametrize(
+    ("choose", "loss_tokens"),
+    [
+        (lambda values, mask: values[mask], 15),
+        (lambda values, mask: values.flatten(0, 1)[mask.flatten()], 15),
+        (lambda values, mask: values[torch.arange(2), mask.sum(1) - 1], None),  # a class for each row
+    ],
+)
+def test_a_tagger_that_picks_its_positions_before_the_loss(choose, loss_tokens):
+    def step(net, batch):
+        ids, mask = batch["input_ids"], batch["attention_mask"].bool()
+        return F.cross_entropy(choose(net(ids), mask), choose(ids % 5, mask))
+
+    batch = {key: padded([9, 6])[key] for key in ("input_ids", "attention_mask")}
+    assert counts(nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 5)), step, batch) == (2, 15, 3, loss_tokens, None)
+
+
+def test_rows_that_are_cut_and_then_looked_up_by_hand_have_no_tokens_and_one_message():
+    def step(net, batch):
+        return net(inputs_embeds=net.model.embed_tokens.weight[batch["input_ids"][:, :5]]).logits.sum()
+
+    run = fit(Module(llama(), step), [padded([9, 6])] * 10)
+    (message,) = run.warnings
+    assert "Tokens are not counted" in message and "shorter rows" in message
+    assert (run.summary.totals["samples"], run.summary.totals["tokens"]) == (20, None)
