@@ -62,7 +62,8 @@ class TokenPlan:
         self.has_grad = has_grad
         tokens = [call for call in tokens if call.has_grad == has_grad]
         roles: dict[int, list[Role]] = {}
-        for call, role in zip(tokens, _roles(tokens, witness, batch_texts, hints)):
+        token_roles = _roles(tokens, witness, batch_texts, hints)
+        for call, role in zip(tokens, token_roles):
             roles.setdefault(call.layer.index, []).append(role)
             if role is not Role.NONE:
                 self._note_embedding(call)
@@ -78,7 +79,7 @@ class TokenPlan:
         values = snapshot.read_now(ids.T if self.is_time_first else ids)
         self.copies = _copies_in(values, batch_texts[0]) if len(tokens) == len(batch_texts) == 1 else 1
         if self.keeps_end is not None:  # a random crop may fit an end by chance
-            self._align(values, batch_texts)
+            self._align([call for call, role in zip(tokens, token_roles) if role is Role.TOKENS], batch_texts)
 
     def calls_to_count(self, calls: list[IdsCall]) -> list[tuple[IdsCall, Role]]:
         counted: list[tuple[IdsCall, Role]] = []
@@ -101,15 +102,29 @@ class TokenPlan:
             best = max(callers, key=lambda caller: sum(bool(_MARKER.search(str(name))) for name in caller.arguments))
             self.callers.add(best.layer.index)
 
-    def _align(self, ids: np.ndarray, batch_texts: list[Source]) -> None:
-        for source in batch_texts:
-            if source.text.ids and ids.ndim == 2 and source.rows == len(ids) and source.width > ids.shape[1]:
-                whole, width = snapshot.read_now(source.grid_of(source.text.ids)), ids.shape[1]
-                if np.array_equal(whole[:, :width], ids):
-                    self.keeps_end = False
-                else:
-                    self.keeps_end = True if np.array_equal(whole[:, -width:], ids) else None
-                return
+    def _align(self, calls: list[IdsCall], batch_texts: list[Source]) -> None:
+        """Ids that are narrower than the batch's may borrow its mask only if all were cut from the same end."""
+        ends = set()
+        for call in calls:
+            ids = snapshot.read_now(call.ids.T if self.is_time_first and call.ids.ndim == 2 else call.ids)
+            wider = [source for source in batch_texts if source.text.ids and _is_wider(source, ids)]
+            if wider and not any((source.rows, source.width) == ids.shape for source in batch_texts):
+                ends.add(_keeps_end(ids, wider))
+        if ends:
+            self.keeps_end = ends.pop() if len(ends) == 1 else None
+
+
+def _is_wider(source: Source, ids: np.ndarray) -> bool:
+    return ids.ndim == 2 and source.rows == len(ids) and source.width > ids.shape[1]
+
+
+def _keeps_end(ids: np.ndarray, sources: list[Source]) -> bool | None:
+    """False if they are the start of one of these texts, and None if they are neither that nor an end."""
+    wholes = [snapshot.read_now(source.grid_of(source.text.ids)) for source in sources if source.text.ids]
+    width = ids.shape[1]
+    if any(np.array_equal(whole[:, :width], ids) for whole in wholes):
+        return False
+    return True if any(np.array_equal(whole[:, -width:], ids) for whole in wholes) else None
 
 
 def _is_auxiliary(call: IdsCall) -> bool:

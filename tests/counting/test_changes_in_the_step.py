@@ -164,3 +164,11 @@ def test_rows_that_are_cut_and_then_looked_up_by_hand_have_no_tokens_and_one_mes
     (message,) = run.warnings
     assert "Tokens are not counted" in message and "shorter rows" in message
     assert (run.summary.totals["samples"], run.summary.totals["tokens"]) == (20, None)
+
+
+def test_a_second_text_that_the_step_makes_does_not_borrow_the_batchs_mask():
+    def step(net, batch):
+        return net(**batch).loss + net(replayed, labels=replayed).loss
+
+    replayed = torch.arange(10, 24).view(2, 7).flip(1)
+    assert counts(llama(), step, padded([9, 4])) == (2, 13 + 14, 5, 11 + 12, None)
