@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_throughput.engine.packing import JobRecords, RankTimes
-from lightning_throughput.engine.records import LEFT_OUT, Flops, Phase, RankState, StepRecord, add_records, as_left_out
+from lightning_throughput.engine.records import LEFT_OUT, Flops, RankState, StepRecord, add_records, as_left_out
 
 
 class Rate(NamedTuple):
@@ -88,10 +88,7 @@ def reduce_records(job: JobRecords, copies: Mapping[str, float]) -> Interval:
         if math.isnan(amount):
             flop_rates[name] = _rate_where_known([getattr(record.flops, name) for record in measured], measured)
 
-    ranks = None
-    if job.times:
-        is_measured = np.array([record.is_measured for record in records], bool)
-        ranks = _compare_ranks(RankTimes._make(array[:, is_measured] for array in job.times), measured, job.ranks)
+    ranks = _compare_ranks(job.times, job.ranks) if job.times else None
     return Interval(add_records([total, *others]), total, count_rates, flop_rates, ranks)
 
 
@@ -131,15 +128,13 @@ def _add_rates(first: dict[str, Rate], second: dict[str, Rate]) -> dict[str, Rat
     }
 
 
-def _compare_ranks(times: RankTimes, records: list[StepRecord], ranks: list[RankState]) -> RankSums:
-    forward = np.array([record.seconds_in(Phase.FORWARD) for record in records])
-    backward = np.array([record.seconds_in(Phase.BACKWARD) for record in records])
-    has_flops = np.array([not math.isnan(record.flops.model) for record in records], bool)
-    waits = _waits(times, backward)
-    load = times.load[:, has_flops].sum(1)
+def _compare_ranks(times: RankTimes, ranks: list[RankState]) -> RankSums:
+    passes = times.forward_seconds + times.backward_seconds
+    waits = _waits(times)
+    load = times.load[:, ~np.isnan(times.load).any(0)].sum(1)
     return RankSums(
-        mean_wait=float(np.minimum(waits.mean(0), forward + backward).sum()),
-        uneven_load_wait=_uneven_load_wait(times.load, forward + backward),
+        mean_wait=float(np.minimum(waits.mean(0), passes).sum()),
+        uneven_load_wait=_uneven_load_wait(times.load, passes),
         late_fetch_wait=float((times.fetch_seconds.max(0) - times.fetch_seconds.mean(0)).sum()),
         waits=waits.sum(1),
         fetch_seconds=times.fetch_seconds.sum(1),
@@ -157,7 +152,7 @@ def _uneven_load_wait(load: np.ndarray, passes: np.ndarray) -> float:
     return float((passes[is_known] * (1 - load.mean(0) / load.max(0))).sum())
 
 
-def _waits(times: RankTimes, mean_backward: np.ndarray) -> np.ndarray:
+def _waits(times: RankTimes) -> np.ndarray:
     """Seconds that each rank waited for the slowest, step by step.
 
     All ranks leave backward together, so its time hides the wait. The slowest rank waits for nobody: it has the least
@@ -165,7 +160,7 @@ def _waits(times: RankTimes, mean_backward: np.ndarray) -> np.ndarray:
     """
     fetch, lead = times.fetch_seconds, times.seconds_before_backward
     load = np.where((times.load > 0).all(0), times.load, 1.0)  # without FLOPs, take them as equal
-    seconds_per_flop = ((lead.mean(0) + mean_backward - lead) / load).min(0).clip(0)
+    seconds_per_flop = ((lead.mean(0) + times.backward_seconds - lead) / load).min(0).clip(0)
     finish = lead + seconds_per_flop * load
     # A collective at the start of forward (buffers, FSDP) hides a late batch from `lead`, but not from `fetch`.
     return np.maximum(finish.max(0) - finish, fetch.max(0) - fetch)

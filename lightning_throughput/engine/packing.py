@@ -6,6 +6,7 @@ rank writes what is its own and all others write zeros.
 
 import math
 from collections.abc import Sequence
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -14,88 +15,112 @@ from lightning_throughput.engine.records import Flops, Phase, RankState, StepRec
 from lightning_throughput.units import Unit
 
 _PHASES = tuple(Phase)
+_BEFORE_BACKWARD = (Phase.OTHER, Phase.DATA_WAIT, Phase.FORWARD)
+_TIMES_OF_A_RANK = 3  # for each record
 
 
 class RankTimes(NamedTuple):
-    """What tells who waited for whom. Each array is [ranks, records]."""
+    """What tells who waited for whom. The last axis of each array is that of the measured records."""
 
+    # For each rank:
     fetch_seconds: np.ndarray
     seconds_before_backward: np.ndarray
     load: np.ndarray  # FLOPs, with those of a faster precision weighted down
+    # The mean over ranks:
+    forward_seconds: np.ndarray
+    backward_seconds: np.ndarray
 
 
 class JobRecords(NamedTuple):
     """What all ranks have reported."""
 
-    records: list[StepRecord]  # summed over ranks
+    records: list[StepRecord]  # summed over ranks. Measured steps that know the same figures may be one record
     ranks: list[RankState]
     times: RankTimes | None = None  # None on one rank
 
 
 class Packing:
+    """The device is idle while this runs, so it works by column and not by step."""
+
     def __init__(self, units: Sequence[Unit], world_size: int) -> None:
         self._names = [unit.name for unit in units]
         self._world_size = world_size
-        self._row_size = 2 + 2 * len(units) + len(Flops._fields) + len(_PHASES)
+        # A column `applies` tells a count of zero from one that does not apply.
+        self._row_type = np.dtype(
+            [
+                ("steps", float),
+                ("left_out", float),
+                ("counts", float, (len(units),)),
+                ("applies", float, (len(units),)),
+                ("flops", [(name, float) for name in Flops._fields]),
+                ("seconds", [(phase.value, float) for phase in _PHASES]),
+            ]
+        )
+        self._row_size = self._row_type.itemsize // np.dtype(float).itemsize
 
     def size(self, records: int) -> int:
-        return records * self._row_size + self._world_size * self._slot_size(records)
+        return records * self._row_size + self._world_size * (len(RankState._fields) + _TIMES_OF_A_RANK * records)
 
     def pack(self, records: Sequence[StepRecord], state: RankState, rank: int) -> np.ndarray:
         payload = np.zeros(self.size(len(records)))
         rows, slots = self._split(payload, len(records))
         if records:
-            rows[:] = [self._row(record) for record in records]
-        slots[rank] = [
-            *state,
-            *[record.seconds_in(Phase.DATA_WAIT) for record in records],
-            *[_seconds_before_backward(record) for record in records],
-            *[_load(record.flops, state.peak_flops) for record in records],
-        ]
+            rows[:] = list(map(self._row, records))
+        columns = self._by_name(rows)
+        seconds, flops = columns["seconds"], columns["flops"]
+        before_backward = sum(seconds[phase.value] for phase in _BEFORE_BACKWARD)
+        load = flops["model"] if math.isnan(state.peak_flops) else flops["model_sec_at_peak"] * state.peak_flops
+        slots[rank] = np.concatenate([state, seconds[Phase.DATA_WAIT.value], before_backward, load])
         return payload
 
     def unpack(self, payload: np.ndarray, records: int) -> JobRecords:
         rows, slots = self._split(payload, records)
-        states, times = np.split(slots, [len(RankState._fields)], axis=1)
-        return JobRecords(
-            [self._record(row) for row in rows.tolist()],
-            [RankState._make(state) for state in states.tolist()],
-            RankTimes._make(np.split(times, len(RankTimes._fields), axis=1)),
+        columns = self._by_name(rows)
+        is_measured = (columns["steps"] > 0) & (columns["left_out"] == 0)
+        states, own_times = slots[:, : len(RankState._fields)], slots[:, len(RankState._fields) :]
+        fetch, before_backward, load = own_times.reshape(len(slots), _TIMES_OF_A_RANK, records).swapaxes(0, 1)
+        seconds = columns["seconds"][is_measured]
+        times = RankTimes(
+            fetch[:, is_measured],
+            before_backward[:, is_measured],
+            load[:, is_measured],
+            seconds[Phase.FORWARD.value] / self._world_size,
+            seconds[Phase.BACKWARD.value] / self._world_size,
         )
-
-    def _slot_size(self, records: int) -> int:
-        return len(RankState._fields) + len(RankTimes._fields) * records
+        merged = self._by_name(_with_alike_rows_merged(rows, is_measured))
+        return JobRecords(list(map(self._record, merged)), list(map(RankState._make, states.tolist())), times)
 
     def _split(self, payload: np.ndarray, records: int) -> tuple[np.ndarray, np.ndarray]:
         end_of_rows = records * self._row_size
         rows = payload[:end_of_rows].reshape(records, self._row_size)
         return rows, payload[end_of_rows:].reshape(self._world_size, -1)
 
+    def _by_name(self, rows: np.ndarray) -> np.ndarray:
+        return rows.reshape(-1).view(self._row_type)
+
     def _row(self, record: StepRecord) -> list[float]:
+        """In the order of `_row_type`."""
         return [
             record.steps,
             record.left_out,
-            *[record.counts.get(name, 0) for name in self._names],
-            *[name in record.counts for name in self._names],  # tells a count of zero from one that does not apply
+            *map(record.counts.get, self._names, repeat(0)),
+            *map(record.counts.__contains__, self._names),
             *record.flops,
-            *[record.seconds.get(phase, 0.0) for phase in _PHASES],
+            *map(record.seconds.get, _PHASES, repeat(0.0)),
         ]
 
-    def _record(self, row: list[float]) -> StepRecord:
-        """Reads the columns in the order in which `_row` wrote them."""
-        columns = iter(row)
-        steps, left_out = next(columns), next(columns)
-        counts = dict(zip(self._names, columns))
-        applies = dict(zip(self._names, columns))
-        flops = Flops._make([next(columns) for _ in Flops._fields])
-        seconds = {phase: spent for phase, spent in zip(_PHASES, columns) if spent}
-        counts = {name: count for name, count in counts.items() if applies[name]}
-        return StepRecord(counts, flops, seconds, steps, left_out != 0)
+    def _record(self, row: np.void) -> StepRecord:
+        counts = dict(compress(zip(self._names, row["counts"].tolist()), row["applies"]))
+        seconds = {phase: spent for phase, spent in zip(_PHASES, row["seconds"].tolist()) if spent}
+        return StepRecord(
+            counts, Flops._make(row["flops"].tolist()), seconds, float(row["steps"]), bool(row["left_out"])
+        )
 
 
-def _seconds_before_backward(record: StepRecord) -> float:
-    return record.seconds_in(Phase.OTHER) + record.seconds_in(Phase.DATA_WAIT) + record.seconds_in(Phase.FORWARD)
-
-
-def _load(flops: Flops, peak_flops: float) -> float:
-    return flops.model if math.isnan(peak_flops) else flops.model_sec_at_peak * peak_flops
+def _with_alike_rows_merged(rows: np.ndarray, is_measured: np.ndarray) -> np.ndarray:
+    """Adds up the measured rows that know the same figures as the last of them."""
+    if not is_measured.any():
+        return rows
+    is_unknown = np.isnan(rows)
+    is_alike = is_measured & (is_unknown == is_unknown[is_measured][-1]).all(1)
+    return np.concatenate([rows[is_alike].sum(0, keepdims=True), rows[~is_alike]])

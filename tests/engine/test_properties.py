@@ -51,11 +51,25 @@ def exchanged(steps):
 def test_one_sum_carries_every_ranks_records(steps):
     job = exchanged(steps)
     assert [rank.peak_flops for rank in job.ranks] == list(range(1, len(steps[0]) + 1))
-    for summed, step in zip(job.records, steps, strict=True):
-        names = {name for record in step for name in record.counts}
-        assert summed.counts == {name: sum(record.counts.get(name, 0) for record in step) for name in names}
-        assert summed.flops.model == sum(record.flops.model for record in step)
-        assert summed.left_out == any(record.left_out for record in step)
+    left_out = [step for step in steps if any(record.left_out for record in step)]
+    measured = [record for step in steps if step not in left_out for record in step]
+    for summed, group in zip(job.records, [measured, *left_out] if measured else left_out, strict=True):
+        names = {name for record in group for name in record.counts}
+        assert summed.counts == {name: sum(record.counts.get(name, 0) for record in group) for name in names}
+        assert summed.flops.model == sum(record.flops.model for record in group)
+        assert summed.left_out == (group is not measured)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), min_size=1, max_size=8))
+def test_a_count_that_one_rank_does_not_know_costs_the_rate_only_that_step(steps):
+    def record(seconds, is_known):
+        return StepRecord({"tokens": seconds**2 if is_known else math.nan}, NO_FLOPS, {Phase.FORWARD: seconds})
+
+    job = exchanged([(record(seconds, first), record(seconds, second)) for seconds, first, second in steps])
+    known = [seconds for seconds, first, second in steps if first and second]
+    rate = reduce_records(job, ONCE).count_rates["tokens"]
+    assert rate == (sum(2 * seconds**2 for seconds in known), sum(known))
 
 
 @seeded
