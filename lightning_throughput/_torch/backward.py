@@ -20,6 +20,7 @@ class _Followers(threading.local):
 
     around_backward: AroundBackward | None = None
     note_inputs: Callable[[int], None] | None = None
+    around_engine: Callable[..., Any] | None = None
 
 
 _followers = _Followers()
@@ -37,18 +38,25 @@ def follow_passes_with_inputs(note: Callable[[int], None], patches: Patches) -> 
     patches.replace(_followers, "note_inputs", note)
 
 
+def follow_engine(around: Callable[..., Any], patches: Patches) -> None:
+    """Each pass of any kind becomes `around(run_it, *args, **kwargs)`."""
+    _shared_patch.keep_for(patches)
+    patches.replace(_followers, "around_engine", around)
+
+
 def _patch(patches: Patches) -> None:
     original = _autograd._engine_run_backward
 
     @wraps(original)
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        run = partial(_followers.around_engine, original) if _followers.around_engine else original
         inputs, around = args[3], _followers.around_backward
         if (inputs or around) and backward_node() is None:
             if inputs and _followers.note_inputs:
                 _followers.note_inputs(len(inputs))
             if around and kwargs.get("accumulate_grad") and outputs and isinstance(outputs[0], torch.Tensor):
-                return around(outputs[0], partial(original, outputs, *args, **kwargs))
-        return original(outputs, *args, **kwargs)
+                return around(outputs[0], partial(run, outputs, *args, **kwargs))
+        return run(outputs, *args, **kwargs)
 
     patches.replace(_autograd, "_engine_run_backward", run_backward)
 

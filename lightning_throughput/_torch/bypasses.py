@@ -13,15 +13,18 @@ import torch
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.utils import _python_dispatch
 
-from lightning_throughput._torch import autograd, compiler, triton
+from lightning_throughput._torch import autograd, backward, compiler, triton
 from lightning_throughput._torch.listener import Listener, ListeningMode, mode_on_stack, thread_state
 from lightning_throughput.patching import Patches, SharedPatches
 
 _C: Any = torch._C
 
+COMPILED_AUTOGRAD = "compiled autograd"
+
 
 def report(listener: Listener, patches: Patches) -> None:
     _torch_patches.keep_for(patches)
+    backward.follow_engine(_unwatched_if_compiled, patches)
     for module, name in listener.native_functions():
         if hasattr(sys.modules.get(module), name):
             _native_patches(module, name).keep_for(patches)
@@ -182,6 +185,16 @@ def _leaving_first(set_eval_frame: Callable[[Any], Any]) -> Callable[[Any], Any]
         return set_eval_frame(callback)
 
     return set_unwatched
+
+
+def _unwatched_if_compiled(run_backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Compiled autograd's graph does not tell recomputation from the rest, and torch 2.6 raises under any mode."""
+    mode = mode_on_stack() if compiler.compiles_autograd() else None
+    if mode is None:
+        return run_backward(*args, **kwargs)
+    mode.listener.unseen(COMPILED_AUTOGRAD)
+    with _python_dispatch._disable_current_modes():
+        return run_backward(*args, **kwargs)
 
 
 def _unwatched_new(new: Callable[..., Any]) -> Callable[..., Any]:

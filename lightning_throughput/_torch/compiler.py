@@ -1,5 +1,6 @@
 """What we need to know of `torch.compile`."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -39,6 +40,11 @@ def is_in_use() -> bool:
     from torch._dynamo.eval_frame import cached_backends
 
     return any(backend is not None for backend in cached_backends.values())  # `disable` leaves a None
+
+
+def compiles_autograd() -> bool:
+    """Whether a backward pass that began now would run as one compiled graph."""
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
 
 
 def is_tracing() -> bool:

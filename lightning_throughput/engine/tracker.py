@@ -163,7 +163,7 @@ class StepTracker:
     def stop_model(self, *_: Any) -> None:
         self._model_is_running = False
         if predictor := self._learners.predictor:
-            predictor.probes.is_in_step = False
+            predictor.probes.thread_in_step = None
         if self._recorder.on_enter:  # it is observed or timed
             self._timed_step.stop()
             self._learners.stop_observing(self._parts)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
+from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, is_grad_enabled
@@ -33,7 +34,9 @@ class CallListener(Protocol):
 
 
 class Probes:
-    """Outside a step, a probe only passes the call on. A fault of ours never reaches the model: it is kept as `error`.
+    """Outside a step and its thread, a probe only passes the call on.
+
+    A fault of ours never reaches the model: it is kept as `error`.
 
     `around_new_work(layer)` may return a context for a call without gradients that no observed step has made.
     """
@@ -50,7 +53,8 @@ class Probes:
         }
         self._attached: set[int] = set()
         self.listener: CallListener | None = None
-        self.is_in_step = self._is_in_new_work = False
+        self.thread_in_step: int | None = None  # another thread may use the model meanwhile, as an actor does
+        self._is_in_new_work = False
         self.error: Exception | None = None
         if compiler.is_in_use():
             self.keep_out_of_compiled_code()
@@ -76,7 +80,7 @@ class Probes:
                 self._attached.discard(layer.index)
 
     def _on_call(self, layer: Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_in_step or backward_node() is not None:  # in backward it is recomputation
+        if self.thread_in_step != get_ident() or backward_node() is not None:  # in backward it is recomputation
             return call(*args, **kwargs)
         has_grad = is_grad_enabled()
         if not has_grad and layer.index not in self.known_without_grad and not self._is_in_new_work:

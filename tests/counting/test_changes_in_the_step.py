@@ -1,6 +1,7 @@
 """Steps that choose among their rows, cut their clips or edit their masks. Each count is worked out by hand."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -172,3 +173,12 @@ def test_a_second_text_that_the_step_makes_does_not_borrow_the_batchs_mask():
 
     replayed = torch.arange(10, 24).view(2, 7).flip(1)
     assert counts(llama(), step, padded([9, 4])) == (2, 13 + 14, 5, 11 + 12, None)
+
+
+def test_what_another_thread_gives_the_model_is_not_the_steps():
+    def step(net, batch):
+        actor.submit(net, ints(1, 7)).result()
+        return net(**batch).loss
+
+    with ThreadPoolExecutor(1) as actor:
+        assert counts(llama(), step, padded([8, 5])) == (2, 13, 3, 11, None)

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo import compiled_autograd
 from torch._dynamo.utils import counters
 from torch._inductor.output_code import CompiledFxGraph
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -175,6 +176,22 @@ def test_the_same_graphs_are_compiled_as_without_the_callback(build, prepare, fl
         results.append((dict(counters["stats"]), module.state_dict()))
     assert results[0][0]["unique_graphs"] > 0
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_compiled_autograd_trains_as_without_us_and_has_no_flops():
+    class CompilesBackward(Module):
+        def backward(self, loss):
+            with compiled_autograd._enable(torch.compile(backend="eager")):
+                loss.backward()
+
+    plain = CompilesBackward(mlp(), lambda net, _: net(X).sum())
+    watched = copy.deepcopy(plain)
+    make_trainer().fit(plain, Batches([tokens(2, 8)] * 12))
+    run = fit(watched, [tokens(2, 8)] * 12)
+    torch.testing.assert_close(watched.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    (message,) = run.warnings
+    assert "FLOPs and MFU are absent" in message and "compiled autograd" in message
+    assert (run.summary.totals["samples"], run.summary.totals["flops"]) == (24, None)
 
 
 def test_a_step_that_compiles_is_left_out(time):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from threading import get_ident
 from typing import Any, Protocol
 
 import torch
@@ -78,7 +79,7 @@ class Predictor:
             self._plan = self._new_plan(parts)
             if self.observer:
                 dispatch.watch(self.observer, self._watching)
-        self.probes.calls, self.probes.is_in_step = [], True
+        self.probes.calls, self.probes.thread_in_step = [], get_ident()
 
     def stop_observing(self, parts: Sequence[Batch]) -> None:
         self._watching.undo()
@@ -88,7 +89,7 @@ class Predictor:
     def abandon(self) -> None:
         """Forget a micro-batch that began and never ended."""
         self._watching.undo()
-        self.probes.is_in_step = False
+        self.probes.thread_in_step = None
         self._plan = self.observer = self._new_work = None
 
     def end_as_before(self, activity: int) -> Estimate | None:
