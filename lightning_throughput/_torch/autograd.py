@@ -74,6 +74,11 @@ def saved_by_nll_loss(node: Any) -> tuple[torch.Tensor, torch.Tensor | None, int
     return node._saved_target, node._saved_weight, ignored
 
 
+def accumulates_gradient(node: Any) -> bool:
+    """Such a node only adds a gradient to its weight's, and runs the hooks that wait for that."""
+    return type(node) is _C._functions.AccumulateGrad
+
+
 def reduces(node: Any) -> bool:
     """Whether a loss's node takes a mean or a sum."""
     return bool(node._saved_reduction)

@@ -20,6 +20,8 @@ from lightning_throughput.patching import Patches, SharedPatches
 _C: Any = torch._C
 
 COMPILED_AUTOGRAD = "compiled autograd"
+_REPLAY = "a CUDA graph that the step replays itself"
+_PACKAGED_MODEL = "a model that AOTInductor compiled"
 
 
 def report(listener: Listener, patches: Patches) -> None:
@@ -36,7 +38,10 @@ def _patch_torch(patches: Patches) -> None:
 
     patches.replace(CompiledFxGraph, "__call__", _reporting_graph(CompiledFxGraph.__call__))
     patches.replace(torch.Tensor, "__new__", staticmethod(_unwatched_new(torch.Tensor.__new__)))
-    patches.replace(torch.cuda.CUDAGraph, "replay", _reporting_replay(torch.cuda.CUDAGraph.replay))
+    patches.replace(torch.cuda.CUDAGraph, "replay", _reporting_unseen(_REPLAY, torch.cuda.CUDAGraph.replay))
+    if package := sys.modules.get("torch._inductor.package.package"):
+        model_class = package.AOTICompiledModel
+        patches.replace(model_class, "__call__", _reporting_unseen(_PACKAGED_MODEL, model_class.__call__))
     # Aliases such as `swiglu = SwiGLU.apply` must be seen too. Before torch 2.14, `Function.apply` is Python that calls
     # its base's. Since then it is native, and the first Python that it calls makes the node.
     if isinstance(vars(torch.autograd.Function)["apply"], classmethod):
@@ -163,13 +168,13 @@ def _reported_native_call(module: str, name: str, call: Callable[..., Any], /, *
     return mode.run_muted(call, *args, **kwargs)
 
 
-def _reporting_replay(replay: Callable[..., Any]) -> Callable[..., Any]:
-    def reported_replay(graph: Any) -> Any:
+def _reporting_unseen(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+    def reported_call(*args: Any, **kwargs: Any) -> Any:
         if mode := _listening(mode_on_stack()):  # Inductor's own replays are muted
-            _tell(mode.listener.unseen, "a CUDA graph that the step replays itself")
-        return replay(graph)
+            _tell(mode.listener.unseen, name)
+        return call(*args, **kwargs)
 
-    return reported_replay
+    return reported_call
 
 
 def _leaving_first(set_eval_frame: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -25,5 +25,6 @@ def allows_uneven_inputs(model: torch.nn.Module) -> bool:
     """Whether this is a DDP module that has been put under `Join`, perhaps inside a wrapper."""
     if config := vars(model).get("_join_config"):
         return config.enable
-    inner = model._modules.get("_forward_module", model._modules.get("_orig_mod"))
+    children = dict(model.named_children())
+    inner = children.get("_forward_module", children.get("_orig_mod"))
     return inner is not None and allows_uneven_inputs(inner)

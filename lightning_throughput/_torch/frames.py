@@ -30,5 +30,5 @@ def note_on_module_call(make: Callable[[Module, list[torch.Tensor]], Note]) -> N
 
 def own_tensors(module: Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers and plain attributes, which is where FSDP1 puts its views."""
-    held = {**module._parameters, **module._buffers, **vars(module)}
+    held = dict([*module._parameters.items(), *module._buffers.items(), *vars(module).items()])
     return {name: value for name, value in held.items() if isinstance(value, torch.Tensor)}

@@ -4,6 +4,7 @@ Hooks are pickled and copied with their module, switch off fast paths, and are t
 that `Module.compile` fills has none of these faults: torch drops it from a pickle, and Dynamo steps over it.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ def is_compiled(module: Module) -> bool:
 
 
 def uncompiled(module: Module) -> Module:
-    return module._modules.get("_orig_mod") or module
+    return children(module).get("_orig_mod", module)
 
 
 def dynamo_would_trace_interceptor(module: Module) -> bool:
@@ -75,4 +76,4 @@ def children(module: Module) -> dict[str, Module]:
 
 def has_forward(module: Module) -> bool:
     """False for containers such as `ModuleList`."""
-    return type(module).forward is not Module.forward or "forward" in vars(module)
+    return inspect.getattr_static(module, "forward") is not Module.forward  # a scripted class raises if it is asked

@@ -197,7 +197,7 @@ class Monitor:
         records = [*self._recorder.take(), self._recorder.tail()]
         self._custom.report_units_never_given()
         if self._learners.predictor:
-            self._learners.predictor.costs.report_doubts()
+            self._learners.predictor.report_doubts()
         if not self._job.is_training:
             records = as_one_second_and_the_rest(records)
         together = self._exchange.all_ranks_are_at(self.steps if self._job.is_training else 0)

@@ -77,7 +77,7 @@ def _walk(
         return
     seen.add(module)
     is_callable = modules.has_forward(module)
-    if is_callable and type(module).__module__ != "torch.jit._script":
+    if is_callable:
         yield name, module, is_outermost
     if not _is_opaque(module):
         for child_name, child in modules.children(module).items():

@@ -54,6 +54,7 @@ class Probes:
         self._attached: set[int] = set()
         self.listener: CallListener | None = None
         self.thread_in_step: int | None = None  # another thread may use the model meanwhile, as an actor does
+        self.run_by_another_thread: str | None = None  # the name of such a part
         self._is_in_new_work = False
         self.error: Exception | None = None
         if compiler.is_in_use():
@@ -80,7 +81,11 @@ class Probes:
                 self._attached.discard(layer.index)
 
     def _on_call(self, layer: Layer, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.thread_in_step != get_ident() or backward_node() is not None:  # in backward it is recomputation
+        if backward_node() is not None:  # it is recomputation
+            return call(*args, **kwargs)
+        if self.thread_in_step != get_ident():
+            if self.thread_in_step is not None:
+                self.run_by_another_thread = layer.part
             return call(*args, **kwargs)
         has_grad = is_grad_enabled()
         if not has_grad and layer.index not in self.known_without_grad and not self._is_in_new_work:

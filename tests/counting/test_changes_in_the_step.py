@@ -181,4 +181,5 @@ def test_what_another_thread_gives_the_model_is_not_the_steps():
         return net(**batch).loss
 
     with ThreadPoolExecutor(1) as actor:
-        assert counts(llama(), step, padded([8, 5])) == (2, 13, 3, 11, None)
+        totals = fit(Module(llama(), step), [padded([8, 5])] * 5).summary.totals
+    assert (totals["tokens"], totals["loss_tokens"]) == (5 * 13, 5 * 11)

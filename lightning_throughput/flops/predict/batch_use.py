@@ -24,6 +24,8 @@ class ReadingObserver(Observer):
         self.read: set[int] = set()
 
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
+        if getattr(out[0] if type(out) is tuple and out else out, "is_meta", False):
+            return  # nothing runs on that device, as when the step calls `measure_flops`
         self._note(args)
         super().operator(op, args, kwargs, out)
 

@@ -132,6 +132,13 @@ class Predictor:
         self.schedule.end_batch()
         return estimate
 
+    def report_doubts(self) -> None:
+        """At the end of a run."""
+        self.costs.report_doubts()
+        if (part := self.probes.run_by_another_thread) and not self.costs.is_blind:
+            cause = f"another thread ran {part} during a step. To count that work too, pass flops="
+            self._messages.say("FLOPs and MFU are only those of the training thread", cause)
+
     def _new_plan(self, parts: Sequence[Batch]) -> Plan:
         self.probing.attach()
         model = self.costs.model_for(self._trainable.fingerprint, self.probing.view)

@@ -61,10 +61,13 @@ class Audit:
                 self._layers.allocated(effect.blank, rerun)
         if effect.used and forward and (module := self._layers.running(rerun)):
             module.used |= effect.used
-        if is_weight_matrix(getattr(node, "variable", None)):
-            for weight in self.lineage.weights.among(node.variable):
-                weight.expected_by = weight.expected_by or "a kernel"
         return bool(effect.taken)
+
+    def got_gradient(self, tensor: torch.Tensor) -> None:
+        """If it is a weight, something in the step must have read it."""
+        if is_weight_matrix(tensor):
+            for weight in self.lineage.weights.among(tensor):
+                weight.expected_by = weight.expected_by or "a kernel"
 
     def explained(self, inputs: list[torch.Tensor], node: Any, rerun: bool) -> None:
         """Something that has a price ran on these, or on copies of weights that were made out of our sight."""

@@ -64,6 +64,8 @@ class Observer:
             self._note_range(op, args)
             return
         node = autograd.backward_node()
+        if autograd.accumulates_gradient(node):
+            self._audit.got_gradient(node.variable)
         if self._in_optimizer(node) or is_view_of_activation(op, args, node):
             return
         op, args, kwargs = operators.unwrapped(op, args, kwargs)
@@ -175,7 +177,10 @@ class Observer:
         return autograd.function_of(node) is not None and self._audit.lineage.needs_no_gradient(reads)
 
     def _in_optimizer(self, node: Any) -> bool:
-        return node is None and (self._optimizing or (any(self._open_ranges) and not torch.is_grad_enabled()))
+        """In backward, the hooks of a finished gradient may step its weight, or compress it for other ranks."""
+        if node is not None:
+            return autograd.accumulates_gradient(node)
+        return self._optimizing or (any(self._open_ranges) and not torch.is_grad_enabled())
 
     def _note_range(self, op: Any, args: Any) -> None:
         if "enter" in operators.name_of(op):
