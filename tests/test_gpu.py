@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from lightning_throughput import peak_flops
+from lightning_throughput.engine.timed_step import TIMED_STEP
 from lightning_throughput.hardware.device import find_device
 from tests import models as M
 from tests.helpers import Batches, Module, fit, flops_of, make_trainer, packed, padded, step_flops, tokens
@@ -88,7 +89,7 @@ def test_nothing_of_ours_synchronises_between_log_steps(monkeypatch):
     batches = [padded([8, 5], prompt=3), packed([3, 5])] * 10
     run = fit(module, batches, {**CUDA, "log_every_n_steps": 20}, others=[LambdaCallback(on_train_batch_start=arm)])
     assert not run.warnings and (run.log["seen/samples"], run.log["seen/loss_tokens"]) == ([40], [130])
-    assert not [index for index in waits if 4 <= index < 19]
+    assert {index for index in waits if 4 <= index < 19} <= {TIMED_STEP}  # which is an observed one
 
 
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])

@@ -9,6 +9,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_throughput.flops.trace import tiles
+from lightning_throughput.flops.trace.attention import AttentionPricer
 from lightning_throughput.flops.trace.observer import Observer
 from lightning_throughput.flops.trace.work import FULL
 
@@ -24,7 +25,7 @@ class Operators(TorchDispatchMode):
         out = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.count += 1
-            self.largest = max(self.largest, out.nbytes)
+            self.largest = max(self.largest, getattr(out, "nbytes", 0))
         return out
 
 
@@ -77,6 +78,20 @@ def test_a_padded_batch_takes_a_few_operators():
     mask = (position[:, None] >= position) & (position < torch.tensor([2000, 1500, 700, 90]).view(4, 1, 1, 1))
     pairs, operators = price_dense(mask.to(torch.bfloat16).log())
     assert pairs == 4 * 2000 * 2001 / 2 and operators.count <= 12
+
+
+def test_a_mask_that_layers_share_is_read_once_and_again_if_it_changes():
+    def pairs(mask):
+        q = torch.empty(1, 1, 300, 8)
+        with Operators() as operators:
+            (work,) = pricer.dense(q, q, q, mask, FULL, passes=1)
+        return work.attention.pattern.pairs, operators.count
+
+    pricer, causal = AttentionPricer(), torch.ones(300, 300).tril().bool()
+    assert pairs(causal)[0] == 300 * 301 / 2
+    assert pairs(causal.clone()) == (300 * 301 / 2, 1)
+    assert pairs(causal.triu(-9))[0] == 10 * 11 / 2 + 290 * 10
+    assert pairs(causal.fill_(True))[0] == 300 * 300
 
 
 def test_a_dense_mask_with_as_many_tiles_as_128k_tokens_have(monkeypatch):
