@@ -5,7 +5,7 @@ that `Module.compile` fills has none of these faults: torch drops it from a pick
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -41,7 +41,14 @@ def is_compiled(module: Module) -> bool:
     call = vars(module).get(_SLOT)
     while isinstance(call, Wrapper):
         call = call.replaced
-    return call is not None or "_orig_mod" in module._modules
+    return call is not None or "_orig_mod" in module._modules or has_compiled_forward(module)
+
+
+def has_compiled_forward(module: Module) -> bool:
+    """As after `module.forward = torch.compile(module.forward)`."""
+    if "_orig_mod" in module._modules:
+        return False
+    return hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
 def uncompiled(module: Module) -> Module:
@@ -72,6 +79,11 @@ def own_parameters(module: Module) -> list[torch.Tensor]:
 
 def children(module: Module) -> dict[str, Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def live_children(module: Module) -> Sized:
+    """It follows the module as that gains or loses a child."""
+    return module._modules
 
 
 def has_forward(module: Module) -> bool:

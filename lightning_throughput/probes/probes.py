@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, is_grad_enabled
 
-from lightning_throughput._torch import compiler, modules
+from lightning_throughput._torch import compiler, frames, modules
 from lightning_throughput._torch.autograd import backward_node
 from lightning_throughput._torch.shapes import shapes_among
 from lightning_throughput.probes.layers import Layer
@@ -58,7 +58,7 @@ class Probes:
         self._is_in_new_work = False
         self.error: Exception | None = None
         if compiler.is_in_use():
-            self.keep_out_of_compiled_code()
+            self._drop(filter(_would_be_traced, layers))
 
     def attach_to(self, layers: Iterable[int]) -> None:
         """These layers and no others."""
@@ -73,10 +73,17 @@ class Probes:
         self.attach_to(self._interceptors)
 
     def keep_out_of_compiled_code(self) -> None:
-        """Any compiled function may call any layer, so we let go of those whose probe it would trace."""
-        for layer in self.layers:
-            is_at_risk = not modules.is_compiled(layer.module) and modules.dynamo_would_trace_interceptor(layer.module)
-            if is_at_risk and layer.index in self._interceptors:
+        """As compilation begins. Any compiled function may call any layer, so we drop the probes that it would trace.
+
+        A layer with a compiled `forward` keeps its probe for as long as nothing else is compiled.
+        """
+        self._drop(filter(_would_be_traced, self.layers))
+        if backward_node() is None and not any(map(modules.has_compiled_forward, frames.running_modules())):
+            self._drop(layer for layer in self.layers if modules.has_compiled_forward(layer.module))
+
+    def _drop(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            if layer.index in self._interceptors:
                 self._interceptors.pop(layer.index).detach()
                 self._attached.discard(layer.index)
 
@@ -120,3 +127,7 @@ class Probes:
                 return call()
         finally:
             self._is_in_new_work = False
+
+
+def _would_be_traced(layer: Layer) -> bool:
+    return not modules.is_compiled(layer.module) and modules.dynamo_would_trace_interceptor(layer.module)

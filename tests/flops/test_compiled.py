@@ -178,6 +178,20 @@ def test_the_same_graphs_are_compiled_as_without_the_callback(build, prepare, fl
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@needs_compiled_flops
+@pytest.mark.parametrize("step_is_compiled", [False, True])
+def test_a_forward_that_is_compiled_in_place_stays_one_graph(step_is_compiled):
+    def step(net, batch):
+        return net(**{key: value[:, :6] for key, value in batch.items()}).loss
+
+    net = llama()
+    net.forward = torch.compile(net.forward, backend="eager")
+    step = torch.compile(step, backend="eager", fullgraph=True) if step_is_compiled else step
+    run = fit(Module(net, step), [padded([8, 5])] * 20)
+    assert (counters["stats"]["unique_graphs"], run.warnings) == (1, [])
+    assert run.summary.totals["tokens"] == 20 * (13 if step_is_compiled else 11)  # a compiled step is read by names
+
+
 def test_compiled_autograd_trains_as_without_us_and_has_no_flops():
     class CompilesBackward(Module):
         def backward(self, loss):

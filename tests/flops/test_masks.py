@@ -9,7 +9,6 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_throughput.flops.trace import tiles
-from lightning_throughput.flops.trace.attention import AttentionPricer
 from lightning_throughput.flops.trace.observer import Observer
 from lightning_throughput.flops.trace.work import FULL
 
@@ -25,7 +24,7 @@ class Operators(TorchDispatchMode):
         out = func(*args, **(kwargs or {}))
         if not func.is_view:
             self.count += 1
-            self.largest = max(self.largest, getattr(out, "nbytes", 0))
+            self.largest = max(self.largest, out.nbytes)
         return out
 
 
@@ -80,18 +79,15 @@ def test_a_padded_batch_takes_a_few_operators():
     assert pairs == 4 * 2000 * 2001 / 2 and operators.count <= 12
 
 
-def test_a_mask_that_layers_share_is_read_once_and_again_if_it_changes():
-    def pairs(mask):
-        q = torch.empty(1, 1, 300, 8)
-        with Operators() as operators:
-            (work,) = pricer.dense(q, q, q, mask, FULL, passes=1)
-        return work.attention.pattern.pairs, operators.count
+def test_a_mask_that_layers_share_is_counted_once_and_again_if_one_pair_changes():
+    def scan(mask):
+        return tiles.scan(tiles.dense_tiles(mask), known=known)
 
-    pricer, causal = AttentionPricer(), torch.ones(300, 300).tril().bool()
-    assert pairs(causal)[0] == 300 * 301 / 2
-    assert pairs(causal.clone()) == (300 * 301 / 2, 1)
-    assert pairs(causal.triu(-9))[0] == 10 * 11 / 2 + 290 * 10
-    assert pairs(causal.fill_(True))[0] == 300 * 300
+    known, causal = {}, torch.ones(1, 300, 300).tril().bool()
+    first = scan(causal)
+    assert scan(causal.clone()) is first and first.seen.sum() == 300 * 301 / 2
+    causal[0, 299, 298] = False
+    assert scan(causal).seen.sum() == 300 * 301 / 2 - 1
 
 
 def test_a_dense_mask_with_as_many_tiles_as_128k_tokens_have(monkeypatch):

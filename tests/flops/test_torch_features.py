@@ -12,6 +12,7 @@ from torch import nn
 from tests.flops.test_probes import WEIGHT, linears
 from tests.helpers import Module, fit, padded
 from tests.models import Tiny
+from tests.versions import needs_compiled_flops
 
 X = torch.ones(8, 16)
 FORWARD, BACKWARD = 3 * 8 * WEIGHT, 5 * 8 * WEIGHT  # of three layers, the first of which passes no gradient on
@@ -46,9 +47,36 @@ def test_a_torchscript_teacher_that_starts_late_and_is_saved_meanwhile(kind):
                 net[1](batch)
         return net[0](batch).sum()
 
+    torch.compiler.reset()  # which would keep probes off a module that has a `forward` of its own
     turns = iter(range(STEPS))
     net = nn.ModuleList([linears(3), AS_A_GRAPH[kind](linears(3))])
     assert total(net, step) == STEPS * (FORWARD + BACKWARD) + (STEPS - 8) * FORWARD
+
+
+@needs_compiled_flops
+def test_a_late_teacher_whose_forward_is_compiled():
+    def step(net, batch):
+        if next(turns) >= 8:
+            with torch.no_grad():
+                net[1](batch)
+        return net[0](batch).sum()
+
+    turns, net = iter(range(STEPS)), nn.ModuleList([linears(3), linears(3)])
+    net[1].forward = torch.compile(net[1].forward, backend="eager")
+    assert total(net, step) == STEPS * (FORWARD + BACKWARD) + (STEPS - 8) * FORWARD
+
+
+def test_a_teacher_that_is_copied_from_the_model_in_the_middle_of_the_run():
+    class Distilling(Module):
+        def on_train_batch_start(self, batch, index):
+            if index == 16:
+                self.frozen_copy = copy.deepcopy(self.net).requires_grad_(False)
+
+        def training_step(self, batch, index):
+            return (self.net(batch) - (self.frozen_copy(batch) if index >= 16 else 0)).sum()
+
+    run = fit(Distilling(linears(3)), [X] * 40)
+    assert (run.summary.totals["flops"], run.warnings) == (40 * (FORWARD + BACKWARD) + 24 * FORWARD, [])
 
 
 def test_a_scripted_language_model_is_counted_by_its_batch():

@@ -51,7 +51,7 @@ class Predictor:
         self.schedule = Schedule(host_seconds)
         self.costs = Costs(self.probes.layers, self.schedule, speedup, messages)
         self.batch_use = BatchUse()
-        self._trainable = TrainableWeights(model.parameters())
+        self._trainable = TrainableWeights(model)
         self._settled = SettledPlans()
         self._watching = Patches()
         self._grown_batch: BatchShapes | None = None  # of the last step, if it fetched more as it went

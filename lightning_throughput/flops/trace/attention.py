@@ -1,30 +1,18 @@
 """Prices fused attention, whichever kernel runs it. Kernels name their arguments alike, so they are read by name."""
 
 import math
-from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_throughput._torch import operators
-from lightning_throughput._torch.autograd import version_of
 from lightning_throughput.flops.trace import tiles
 from lightning_throughput.flops.trace.masks import pattern_of
 from lightning_throughput.flops.trace.matmuls import bits_of
 from lightning_throughput.flops.trace.registry import Call
 from lightning_throughput.flops.trace.work import FULL, Attention, Band, HiddenWorkError, Pattern, Work
-
-_KNOWN_MASKS = 2  # layers with a window may alternate with full ones, or self-attention with cross-attention
-_LARGEST_KNOWN_MASK = 2**27  # elements. A comparison takes a byte for each
-
-
-class _KnownMask(NamedTuple):
-    mask: torch.Tensor
-    version: int
-    use: tuple[Any, ...]  # all else that its patterns depend on
-    patterns: list[Pattern]
 
 
 class AttentionPricer:
@@ -34,7 +22,7 @@ class AttentionPricer:
         self.packed = packed
         self._flex_patterns: dict[Any, list[Pattern]] = {}
         self._held: list[torch.Tensor] = []
-        self._known_masks: deque[_KnownMask] = deque(maxlen=_KNOWN_MASKS)
+        self._scans: dict[Any, tiles.Scan] = {}
 
     def kernel(self, call: Call, heads_first: bool = False, passes: int | None = None) -> list[Work]:
         """Tensors are [batch, tokens, heads, size], or with `heads_first` [batch, heads, tokens, size]."""
@@ -65,23 +53,10 @@ class AttentionPricer:
         mask = mask.expand(*(1,) * (4 - mask.ndim), *mask.shape[:-2], queries, keys)
         distinct_rows, distinct_heads = (mask.shape[axis] if mask.stride(axis) else 1 for axis in (0, 1))
 
-        patterns = self._dense_patterns(mask[:distinct_rows, :distinct_heads], rows, is_causal=band.right == 0)
-        return _works(q, k, v, passes, patterns)
-
-    def _dense_patterns(self, mask: torch.Tensor, rows: int, is_causal: bool) -> list[Pattern]:
-        """Each layer may make its own copy of one mask, and comparing takes far less time than reading."""
-        use = rows, is_causal, mask.dtype, mask.device
-        for known in self._known_masks:
-            if known.use == use and known.version == version_of(known.mask) and torch.equal(known.mask, mask):
-                return known.patterns
-
         def scan(head: int) -> tiles.Scan:
-            return tiles.scan(tiles.dense_tiles(mask[:, head]), causal=is_causal)
+            return tiles.scan(tiles.dense_tiles(mask[:distinct_rows, head]), band.right == 0, self._scans)
 
-        patterns = self._patterns(scan, mask.shape[1], rows)
-        if mask.numel() <= _LARGEST_KNOWN_MASK and not mask.is_inference():
-            self._known_masks.appendleft(_KnownMask(mask, version_of(mask), use, patterns))
-        return patterns
+        return _works(q, k, v, passes, self._patterns(scan, distinct_heads, rows))
 
     def flex(self, call: Call, block_mask: Any, buffers: Any, passes: int) -> list[Work]:
         """A block mask lists the key blocks of each query block: first those where its function decides, then the

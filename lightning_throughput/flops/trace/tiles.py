@@ -12,6 +12,7 @@ import torch
 
 _MASKED_BELOW = -9e3  # additive masks use -inf, the dtype's minimum or BERT's -10,000; position biases are far smaller
 _SIDE = 128
+_MOST_KNOWN = 8  # masks. Windows may alternate with full attention, and each is read for two heads
 _PAIRS_AT_ONCE = 2**24  # the diagonal of 128k tokens in one fetch, and 128 MiB if a mask function works in int64
 
 
@@ -81,8 +82,11 @@ def function_tiles(
     return Tiles(queries, keys, height, width, full[:, :down, :across], mixed[:, :down, :across], fetch)
 
 
-def scan(tiles: Tiles, causal: bool = False) -> Scan:
-    """`causal` also masks every key after its query."""
+def scan(tiles: Tiles, causal: bool = False, known: dict[Any, Scan] | None = None) -> Scan:
+    """`causal` also masks every key after its query.
+
+    Each layer may make its own copy of one mask. Counting takes far longer than fetching, so `known` keeps the counts.
+    """
     full, mixed = tiles.full, tiles.mixed
     if causal:
         top = np.arange(full.shape[1])[:, None] * tiles.height
@@ -90,12 +94,31 @@ def scan(tiles: Tiles, causal: bool = False) -> Scan:
         below_diagonal = left + tiles.width - 1 <= top
         mixed = (mixed | (full & ~below_diagonal)) & (left < top + tiles.height)
         full = full & below_diagonal
-    result = _scan_full(tiles, full)
     places = np.argwhere(mixed)
     at_once = max(_PAIRS_AT_ONCE // (tiles.height * tiles.width), 1)
-    for start in range(0, len(places), at_once):
-        _add_mixed(result, tiles, places[start : start + at_once], causal)
-    return result
+    groups = [places[start : start + at_once] for start in range(0, len(places), at_once)]
+    contents = [_fetch_bits(tiles, group) for group in groups]
+    key = tiles.queries, tiles.keys, causal, full.tobytes(), places.tobytes(), *contents
+    known = {} if known is None else known
+    if key not in known:
+        if len(known) >= _MOST_KNOWN:
+            del known[next(iter(known))]
+        result = _scan_full(tiles, full)
+        for group, bits in zip(groups, contents):
+            _add_mixed(result, tiles, group, bits, causal)
+        known[key] = result
+    return known[key]
+
+
+def _corners(tiles: Tiles, places: np.ndarray) -> np.ndarray:
+    """A tile that would overhang the mask's edge is moved back."""
+    row, top, left = places[:, 0], places[:, 1] * tiles.height, places[:, 2] * tiles.width
+    return np.stack([row, np.minimum(top, tiles.queries - tiles.height), np.minimum(left, tiles.keys - tiles.width)])
+
+
+def _fetch_bits(tiles: Tiles, places: np.ndarray) -> bytes:
+    pairs = tiles.fetch(_corners(tiles, places)).cpu().numpy().astype(bool, copy=False)
+    return np.packbits(np.broadcast_to(pairs, (len(places), tiles.height, tiles.width))).tobytes()
 
 
 def _scan_full(tiles: Tiles, full: np.ndarray) -> Scan:
@@ -110,14 +133,14 @@ def _scan_full(tiles: Tiles, full: np.ndarray) -> Scan:
     return Scan((full @ widths)[:, down], first[:, down], last[:, down], sees_self, (heights @ full)[:, across])
 
 
-def _add_mixed(result: Scan, tiles: Tiles, places: np.ndarray, causal: bool) -> None:
+def _add_mixed(result: Scan, tiles: Tiles, places: np.ndarray, bits: bytes, causal: bool) -> None:
     row, top, left = places[:, 0], places[:, 1] * tiles.height, places[:, 2] * tiles.width
-    # A tile that would overhang the mask's edge is moved back, and what it then shares with its neighbour is dropped.
-    corners = np.stack([row, np.minimum(top, tiles.queries - tiles.height), np.minimum(left, tiles.keys - tiles.width)])
+    corners = _corners(tiles, places)
     query = corners[1][:, None] + np.arange(tiles.height)
     key = corners[2][:, None] + np.arange(tiles.width)
+    # What a tile that was moved back shares with its neighbour is dropped.
     pairs = (query >= top[:, None])[:, :, None] & (key >= left[:, None])[:, None, :]
-    pairs &= tiles.fetch(corners).cpu().numpy().astype(bool, copy=False)
+    pairs &= np.unpackbits(np.frombuffer(bits, np.uint8), count=pairs.size).view(bool).reshape(pairs.shape)
     if causal:
         pairs &= query[:, :, None] >= key[:, None, :]
 
