@@ -62,7 +62,7 @@ def random_head(size, net, trainer):
 def soft_labels(size, net, trainer):
     def step(net, batch):
         is_scored = torch.rand(4, 64, generator=generator) < 0.5
-        return -(net(batch["input_ids"], batch["attention_mask"]).logits.log_softmax(-1).mean(-1) * is_scored).sum()
+        return -(net(batch["input_ids"], batch["attention_mask"]).logits.log_softmax(-1).mean(-1)[is_scored]).sum()
 
     generator = torch.Generator().manual_seed(0)
     net.resize_token_embeddings(200 * size, mean_resizing=False)

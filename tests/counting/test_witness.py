@@ -201,7 +201,7 @@ def test_however_the_loss_is_written(name):
 
 
 ODD_LOSSES = {
-    "distillation": lambda logits, y, keep: (logits.log_softmax(-1).neg().mean(-1) * keep).sum(),
+    "distillation": lambda logits, y, keep: logits.log_softmax(-1).neg().mean(-1)[keep].sum(),
     "soft labels": lambda logits, y, keep: F.cross_entropy(logits[keep], torch.rand_like(logits).softmax(-1)[keep]),
     "dot product": lambda logits, y, keep: cross_entropy(logits, y, reduction="none") @ keep.flatten().float(),
     "row by row": lambda logits, y, keep: sum((row * mask).sum() for row, mask in zip(-log_probs(logits, y), keep)),
