@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
@@ -19,9 +19,16 @@ from lightning_throughput.patching import Patches, SharedPatches
 
 _C: Any = torch._C
 
-COMPILED_AUTOGRAD = "compiled autograd"
-_REPLAY = "a CUDA graph that the step replays itself"
-_PACKAGED_MODEL = "a model that AOTInductor compiled"
+
+class _Unseen(NamedTuple):
+    name: str
+    remedy: str
+
+
+_COMPILED_AUTOGRAD = _Unseen("compiled autograd", "Switch it off")
+_COMPILED_ON_OLD_TORCH = _Unseen("torch.compile (which cannot be observed before torch 2.10)", "Upgrade torch")
+_REPLAY = _Unseen("a CUDA graph that the step replays itself", "Leave CUDA graphs to torch.compile")
+_PACKAGED_MODEL = _Unseen("a model that AOTInductor compiled", "Run the model that it was made from")
 
 
 def report(listener: Listener, patches: Patches) -> None:
@@ -168,10 +175,10 @@ def _reported_native_call(module: str, name: str, call: Callable[..., Any], /, *
     return mode.run_muted(call, *args, **kwargs)
 
 
-def _reporting_unseen(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+def _reporting_unseen(work: _Unseen, call: Callable[..., Any]) -> Callable[..., Any]:
     def reported_call(*args: Any, **kwargs: Any) -> Any:
         if mode := _listening(mode_on_stack()):  # Inductor's own replays are muted
-            _tell(mode.listener.unseen, name)
+            _tell(mode.listener.unseen, *work)
         return call(*args, **kwargs)
 
     return reported_call
@@ -185,7 +192,7 @@ def _leaving_first(set_eval_frame: Callable[[Any], Any]) -> Callable[[Any], Any]
 
     def set_unwatched(callback: Any) -> Any:
         if callable(callback) and (mode := mode_on_stack()):
-            mode.listener.unseen("torch.compile (which cannot be observed before torch 2.10)")
+            mode.listener.unseen(*_COMPILED_ON_OLD_TORCH)
             mode.remove()
         return set_eval_frame(callback)
 
@@ -197,7 +204,7 @@ def _unwatched_if_compiled(run_backward: Callable[..., Any], /, *args: Any, **kw
     mode = mode_on_stack() if compiler.compiles_autograd() else None
     if mode is None:
         return run_backward(*args, **kwargs)
-    mode.listener.unseen(COMPILED_AUTOGRAD)
+    mode.listener.unseen(*_COMPILED_AUTOGRAD)
     with _python_dispatch._disable_current_modes():
         return run_backward(*args, **kwargs)
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from lightning_throughput._torch import modules
+
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
@@ -25,6 +27,6 @@ def allows_uneven_inputs(model: torch.nn.Module) -> bool:
     """Whether this is a DDP module that has been put under `Join`, perhaps inside a wrapper."""
     if config := vars(model).get("_join_config"):
         return config.enable
-    children = dict(model.named_children())
+    children = modules.children(model)
     inner = children.get("_forward_module", children.get("_orig_mod"))
     return inner is not None and allows_uneven_inputs(inner)

@@ -42,8 +42,8 @@ class Listener(Protocol):
 
     def native_call(self, module: str, name: str, args: Any, kwargs: Any) -> None: ...
 
-    def unseen(self, name: str) -> None:
-        """Work ran that nothing can look into."""
+    def unseen(self, name: str, remedy: str) -> None:
+        """Work ran that nothing can look into. The `remedy` is for the user."""
 
 
 class ListeningMode(_python_dispatch.TorchDispatchMode):

@@ -5,7 +5,6 @@ takes snapshots of them, and at a log step `add_up` turns those into counts. An 
 look. Until one has, and where one cannot, it reads the batch by its names.
 """
 
-import math
 from collections.abc import Hashable, Sequence
 
 from lightning_throughput.counting import shortcut, snapshot
@@ -20,10 +19,9 @@ from lightning_throughput.counting.model_calls import IdsTap, TappedCall, embedd
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.reader import Reader
 from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
-from lightning_throughput.counting.received_frames import layer_that_takes_frames, pictures_by_layer
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
-from lightning_throughput.counting.text import Source, copy_text
+from lightning_throughput.counting.text import copy_text
 from lightning_throughput.counting.witness import ObservedOperators, Witness
 from lightning_throughput.options import Options
 from lightning_throughput.probes.probes import Probes
@@ -41,8 +39,6 @@ class Counter:
         self._has_seen_loss_tokens = self._masks_change = False
         self.tap = IdsTap()  # which the probes are to tell of the step's calls
         self.reads_loss = False  # the step is to end with the sums of its losses
-        self.probes: Probes | None = None
-        self._frames_layer: int | None = None  # which receives the video
 
     @property
     def text_is_only_a_condition(self) -> bool:
@@ -83,24 +79,26 @@ class Counter:
 
     def end_skipped(self, parts: Sequence[Batch]) -> Pending:
         """Ends a step that took no text. Its samples were delivered all the same."""
-        pending = Pending.of(*self._reader.read_without_text(parts))
-        self._keep_to_frames_received(pending.reading)
-        return pending
+        return Pending.of(*self._reader.read_without_text(parts))
 
     def end_observed(
-        self, parts: Sequence[Batch], sums: list[Sum], operators: ObservedOperators, checksums: Checksums
+        self,
+        parts: Sequence[Batch],
+        sums: list[Sum],
+        operators: ObservedOperators,
+        probes: Probes,
+        checksums: Checksums,
     ) -> tuple[Pending, list[Grid]]:
         """This waits for the device."""
         witness = self.tap
         assert isinstance(witness, Witness)
         witness.operators = operators
-        self._learn(witness, parts)
+        self._learn(witness, parts, probes)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
         if self.trained_embeddings and not self._reader.plan.roles:
             return self.end_skipped(parts), []
         pending = Pending.of(*self._reader.read(parts, ids_calls(witness.calls), sums, loss_rule=None))
-        self._keep_to_frames_received(pending.reading)
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
         if grids:
@@ -129,17 +127,9 @@ class Counter:
     def _read(
         self, parts: Sequence[Batch], calls: list[TappedCall], sums: list[Sum]
     ) -> tuple[Reading, snapshot.Wanted]:
-        reading, wanted = self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
-        self._keep_to_frames_received(reading)
-        return reading, wanted
+        return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
 
-    def _keep_to_frames_received(self, reading: Reading) -> None:
-        """The step may have cut its clips. Several views of one clip count as that clip at most."""
-        if self.probes and self._frames_layer is not None and "frames" in reading.counts:
-            received = pictures_by_layer(self.probes.calls).get(self._frames_layer, math.inf)
-            reading.counts["frames"] = min(reading.counts["frames"], received)
-
-    def _learn(self, witness: Witness, parts: Sequence[Batch]) -> None:
+    def _learn(self, witness: Witness, parts: Sequence[Batch], probes: Probes) -> None:
         reader, fields, batch_texts = self._reader, [], []
         self._routines.forget()
         for part in parts:
@@ -156,17 +146,10 @@ class Counter:
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers
         self.trained_embeddings = frozenset(reader.plan.roles if reader.plan.has_grad else ())
         self._masks_change |= witness.mask_copies.any_has_changed
-        if self.probes:
-            if not reader.plan.roles and _is_unread(batch_texts, witness):
-                layers = [layer for layer in self.probes.layers if layer.index not in witness.called]
-                self.trained_embeddings = frozenset(layer.index for layer in layers if embeddings_in(layer))
-            if any("frames" in reader.layouts.of(part.signature).counts for part in parts):
-                self._frames_layer = layer_that_takes_frames(fields, witness.called, self.probes.calls)
-            if self._frames_layer is not None:
-                self.tapped |= {self._frames_layer}
-
-
-def _is_unread(texts: list[Source], witness: Witness) -> bool:
-    """By a step that did run its model."""
-    ids = [source.text.ids.pattern for source in texts if source.text.ids]
-    return bool(ids and witness.called) and witness.operators.unread.issuperset(ids)
+        if not reader.plan.roles and witness.called and witness.leaves_unread(one.text.ids for one in batch_texts):
+            idle = [layer for layer in probes.layers if layer.index not in witness.called]
+            self.trained_embeddings = frozenset(layer.index for layer in idle if embeddings_in(layer))
+        if any("frames" in reader.layouts.of(part.signature).counts for part in parts):
+            reader.frames.learn(fields, witness.called, probes)
+        if reader.frames.layer is not None:
+            self.tapped |= {reader.frames.layer}

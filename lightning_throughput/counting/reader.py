@@ -15,6 +15,7 @@ from lightning_throughput.counting.layout import Layout, Layouts
 from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.names import Text, texts_around
 from lightning_throughput.counting.reading import TOKEN_UNITS, LossRule, Reading
+from lightning_throughput.counting.received_frames import ReceivedFrames
 from lightning_throughput.counting.sequences import SequenceEvidence
 from lightning_throughput.counting.snapshot import Wanted
 from lightning_throughput.counting.text import LabelsCopy, Source, TextCopy, copy_labels, copy_text
@@ -36,6 +37,7 @@ class Reader:
         self.layouts = Layouts(hints)
         self.plan = TokenPlan()
         self.sequences = SequenceEvidence()
+        self.frames = ReceivedFrames()
         self.always_keeps_ids = False  # attention keeps to documents, which a separator token may mark
         self.has_seen_media = False
         self._hints = hints
@@ -86,6 +88,8 @@ class Reader:
 
     def _read_shapes(self, reading: Reading, part: Batch, layout: Layout) -> None:
         add_counts(reading.counts, layout.counts)
+        if "frames" in layout.counts:
+            reading.counts["frames"] = min(reading.counts["frames"], self.frames.at_most())
         for name, count in layout.counts.items():
             if math.isnan(count):
                 reading.doubts[name] = layout.doubt()
@@ -138,7 +142,7 @@ class Reader:
         unused = [source for source in batch_texts if not source.text.is_target]
         call_texts = []
         for call, role in counted:
-            ids = call.ids.T if plan.is_time_first and call.ids.ndim == 2 else call.ids
+            ids = plan.by_rows(call.ids)
             if ids.ndim != 2:
                 ids = ids.reshape(-1, ids.shape[-1])
             rows, width = ids.shape

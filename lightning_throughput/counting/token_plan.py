@@ -69,15 +69,14 @@ class TokenPlan:
                 self._note_embedding(call)
         self.roles.update({index: turns for index, turns in roles.items() if set(turns) != {Role.NONE}})
         self.looks_up_items |= any(witness.is_only_looked_up(call.ids) for call in tokens)
-        labels = [source.text.labels.pattern for source in batch_texts if source.text.labels]
-        self.ignores_labels = has_grad and bool(labels) and witness.operators.unread.issuperset(labels)
+        self.ignores_labels = has_grad and witness.leaves_unread(source.text.labels for source in batch_texts)
         ids = tokens[0].ids
         if ids.ndim == 2 and ids.shape[0] != ids.shape[1]:
             runs_time_first = witness.axes.is_time_first(tuple(ids.shape))
             self.is_time_first = runs_time_first and not _is_batch_first(len(ids), fields, hints)
             self.is_time_first |= any(_is_transposed(ids, source) for source in batch_texts)
-        values = snapshot.read_now(ids.T if self.is_time_first else ids)
-        self.copies = _copies_in(values, batch_texts[0]) if len(tokens) == len(batch_texts) == 1 else 1
+        is_one_text = len(tokens) == len(batch_texts) == 1
+        self.copies = _copies_in(self.by_rows(ids), batch_texts[0]) if is_one_text else 1
         if self.keeps_end is not None:  # a random crop may fit an end by chance
             self._align([call for call, role in zip(tokens, token_roles) if role is Role.TOKENS], batch_texts)
 
@@ -91,6 +90,9 @@ class TokenPlan:
                 if (role := roles[turn % len(roles)]) is not Role.NONE:
                     counted.append((call, role))
         return counted
+
+    def by_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return ids.T if self.is_time_first and ids.ndim == 2 else ids
 
     def _note_embedding(self, call: IdsCall) -> None:
         embedding = largest_embedding(call.layer)
@@ -106,15 +108,15 @@ class TokenPlan:
         """Ids that are narrower than the batch's may borrow its mask only if all were cut from the same end."""
         ends = set()
         for call in calls:
-            ids = snapshot.read_now(call.ids.T if self.is_time_first and call.ids.ndim == 2 else call.ids)
+            ids = self.by_rows(call.ids)
             wider = [source for source in batch_texts if source.text.ids and _is_wider(source, ids)]
             if wider and not any((source.rows, source.width) == ids.shape for source in batch_texts):
-                ends.add(_keeps_end(ids, wider))
+                ends.add(_keeps_end(snapshot.read_now(ids), wider))
         if ends:
             self.keeps_end = ends.pop() if len(ends) == 1 else None
 
 
-def _is_wider(source: Source, ids: np.ndarray) -> bool:
+def _is_wider(source: Source, ids: torch.Tensor) -> bool:
     return ids.ndim == 2 and source.rows == len(ids) and source.width > ids.shape[1]
 
 
@@ -140,13 +142,13 @@ def _is_auxiliary(call: IdsCall) -> bool:
     return counts_up and not re.search("tok|word|wte", call.layer.name)
 
 
-def _copies_in(ids: np.ndarray, source: Source) -> int:
+def _copies_in(ids: torch.Tensor, source: Source) -> int:
     """Rows that are wider than the batch's have been continued, and are alike only by chance."""
     if ids.ndim != 2 or not 0 < source.rows < len(ids) or len(ids) % source.rows or ids.shape[1] > source.width:
         return 1
-    copies = len(ids) // source.rows
-    is_repeated = np.array_equal(ids, np.tile(ids[: source.rows], (copies, 1)))
-    return copies if is_repeated or np.array_equal(ids, ids[::copies].repeat(copies, 0)) else 1
+    values, copies = snapshot.read_now(ids), len(ids) // source.rows
+    is_repeated = np.array_equal(values, np.tile(values[: source.rows], (copies, 1)))
+    return copies if is_repeated or np.array_equal(values, values[::copies].repeat(copies, 0)) else 1
 
 
 def _ran_one_less(source: Source, witness: Witness) -> bool:
@@ -156,7 +158,7 @@ def _ran_one_less(source: Source, witness: Witness) -> bool:
 
 def _ran_far_less(source: Source, witness: Witness) -> bool:
     rows, width = source.rows, source.width
-    if source.text.ids is None or source.text.is_target or source.text.ids.pattern in witness.operators.unread:
+    if source.text.ids is None or source.text.is_target or witness.leaves_unread([source.text.ids]):
         return False
     if witness.ran_rows_of(rows, width) or witness.ran_rows_of(rows, width - 1):
         return False

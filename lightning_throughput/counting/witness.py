@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
-from lightning_throughput.counting.fields import Path
+from lightning_throughput.counting.fields import Field, Path
 from lightning_throughput.counting.head import HeadCall
 from lightning_throughput.counting.mask_copies import MaskCopies
 from lightning_throughput.counting.model_calls import IdsTap, embeddings_in, largest_embedding
@@ -121,6 +122,11 @@ class Witness(IdsTap):
         """Whether they were embedded after the model's last layer, as the items that a recommender scores are."""
         before = self.calls[: self._ids_calls_before_a_layer]
         return bool(before) and not any(call.ids is ids for call in before)
+
+    def leaves_unread(self, fields: Iterable[Field | None]) -> bool:
+        """Whether there are such fields, and no observed step has read any of them."""
+        patterns = [field.pattern for field in fields if field]
+        return bool(patterns) and self.operators.unread.issuperset(patterns)
 
     def is_vocabulary(self, size: int) -> bool:
         return is_one_of(size, self._vocabularies)

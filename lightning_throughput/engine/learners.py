@@ -61,7 +61,6 @@ class Learners:
         if self.counter and self.predictor:
             self.counter.begin_observed(checksums)
             self.predictor.probes.listener = self.counter.tap
-            self.counter.probes = self.predictor.probes
 
     def stop_observing(self, parts: list[Batch]) -> None:
         try:
@@ -156,7 +155,7 @@ def _end_counting(
         batch.pending = counter.end_skipped(parts)
     elif predictor and predictor.observer:
         operators = predictor.observer.evidence(predictor.batch_use.unread)
-        batch.pending, grids = counter.end_observed(parts, notes.sums, operators, checksums)
+        batch.pending, grids = counter.end_observed(parts, notes.sums, operators, predictor.probes, checksums)
     else:
         shapes = (parts[0].signature if parts else (), *(predictor.probes.calls if predictor else ()))
         batch.pending = counter.end(parts, shapes, notes.sums)

@@ -155,6 +155,16 @@ class StepTracker:
                 self._stop_counting_this_batch(error)
         return self.enter(BACKWARD)
 
+    def run_backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
+        """For `follow_backward`. A pass that starts anywhere but in forward has been told of, or is not the model's."""
+        if self._recorder.activity is not FORWARD:
+            return backward()
+        self.begin_backward(loss)
+        try:
+            return backward()
+        finally:
+            self.enter(FORWARD)
+
     def note_pass_with_inputs(self, inputs: int) -> None:
         """Such a pass may build no node, and runs only as far as its inputs need."""
         if self._first_node is not None and self._model_is_running:

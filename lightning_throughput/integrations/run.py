@@ -77,8 +77,8 @@ class BaseRun(ABC):
     def _stop(self) -> None:
         """Ends the training loop before its next step."""
 
-    @abstractmethod
-    def _before_finish(self, failed: bool) -> None: ...
+    def _before_finish(self, failed: bool) -> None:  # noqa: B027
+        """While all is still attached."""
 
     @abstractmethod
     def _write_row(self, row: Metrics, step: int) -> None: ...

@@ -136,4 +136,5 @@ def test_a_teacher_that_aotinductor_compiled_is_hidden_work():
     teacher = AOTICompiledModel(Loader())
     run = fit(Module(linears(3), lambda net, batch: (net(batch) - teacher(batch)).sum()), [X] * 5)
     (message,) = run.warnings
-    assert "AOTInductor" in message and run.summary.totals["flops"] is None
+    assert "AOTInductor" in message and "formula" not in message
+    assert run.summary.totals["flops"] is None

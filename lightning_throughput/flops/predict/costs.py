@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lightning_throughput._torch.bypasses import COMPILED_AUTOGRAD
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.flops.predict.cost_model import CostModel, Prediction
 from lightning_throughput.flops.predict.features import StepShape, View
@@ -69,7 +68,8 @@ class Costs:
         schedule = self._schedule
         if hidden := observer.hidden():
             self.is_blind = True
-            cause = f"the work of {hidden[0]} is hidden. {_remedy_for(hidden[0])}, or {_REMEDY}"
+            remedy = observer.remedies.get(hidden[0], _FORMULA_REMEDY)
+            cause = f"the work of {hidden[0]} is hidden. {remedy}, or {_REMEDY}"
             self._messages.say("FLOPs and MFU are absent", cause)
             schedule.end_observation(False, compiled)
             return None
@@ -137,9 +137,3 @@ class Costs:
             self._total.correct(jump * (schedule.batches - max(change.since_batch, first_unchecked)))
         else:
             self._total.perhaps_missed += abs(jump) * (schedule.batches - first_unchecked)
-
-
-def _remedy_for(hidden_work: str) -> str:
-    if hidden_work == COMPILED_AUTOGRAD:
-        return "Switch it off"
-    return "Upgrade torch" if "before torch" in hidden_work else _FORMULA_REMEDY

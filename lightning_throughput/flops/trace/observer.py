@@ -41,6 +41,7 @@ class Observer:
         self.recomputed: list[Work] = []
         self.attention = AttentionPricer(packed)
         self.unpriced: list[str] = []
+        self.remedies: dict[str, str] = {}  # for unpriced work that no formula could help, by its name
         self._audit = Audit(self._record, self.unpriced, self.remarks)
         self._repeats = Repeats()
         self._lock = threading.RLock()  # autograd runs each device's backward in a thread of its own
@@ -154,8 +155,9 @@ class Observer:
             self._record(prices.price_native(module, name, args, kwargs, self.attention), rerun)
 
     @_never_raises
-    def unseen(self, name: str) -> None:
+    def unseen(self, name: str, remedy: str) -> None:
         if not self._in_optimizer(autograd.backward_node()):
+            self.remedies[name] = remedy
             raise HiddenWorkError(name)
 
     def _add(self, works: Sequence[Work], node: Any, rerun: bool, independent: bool) -> None:

@@ -47,8 +47,9 @@ class Run(BaseRun):
             return
         self.messages.attempt("Following the loggers", self._outputs.join_lightnings_rows, self._patches)
         self.messages.attempt("Following Lightning's profile", self._follow_actions)
-        if not trainer.lightning_module.automatic_optimization:
-            self.messages.attempt("Following backward passes", follow_backward, self._step.backward, self._patches)
+        if not trainer.lightning_module.automatic_optimization:  # no hook tells of a plain `loss.backward()`
+            around = self.tracker.run_backward
+            self.messages.attempt("Following backward passes", follow_backward, around, self._patches)
         wrap(lambda: trainer.profiler, "start", self._start_action)
         wrap(lambda: strategy, "training_step", self._step.training_step)
         wrap(lambda: strategy, "optimizer_step", self._step.optimizer_step)

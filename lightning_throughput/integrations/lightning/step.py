@@ -63,16 +63,6 @@ class Step:
             if not self._module.automatic_optimization:
                 self._tracker.enter(FORWARD)
 
-    def backward(self, loss: torch.Tensor, run_backward: Callable[[], Any]) -> Any:
-        """A step that optimizes by hand may call `loss.backward()`, of which Lightning's hooks do not tell."""
-        if self._tracker.activity is not FORWARD:
-            return run_backward()
-        self._tracker.begin_backward(loss)
-        try:
-            return run_backward()
-        finally:
-            self._tracker.enter(FORWARD)
-
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         """The closure is the model's, however often the optimizer calls it."""
         self._tracker.enter(FORWARD)

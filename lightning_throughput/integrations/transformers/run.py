@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from transformers import PrinterCallback, ProgressCallback
 
 from lightning_throughput._torch.backward import follow_backward
@@ -41,7 +40,6 @@ class Run(BaseRun):
         self._trainer, self._finish, self._verbose = trainer, finish, verbose
         self._row: Metrics = {}  # it waits for the Trainer's own row
         self._step_of_last_row = trainer.state.global_step
-        self._is_in_step = False
 
     def attach(self) -> None:
         """Each wrapper that cannot be attached costs one message."""
@@ -50,7 +48,7 @@ class Run(BaseRun):
         def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
             self.messages.attempt(f"Following the Trainer's {name}", self._patches.wrap, owner, name, around)
 
-        follow_backward(self._backward, self._patches)
+        follow_backward(self.tracker.run_backward, self._patches)
         wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
         if hasattr(trainer, "get_batch_samples"):
             wrap(trainer, "get_batch_samples", self._get_batch_samples)
@@ -125,21 +123,10 @@ class Run(BaseRun):
         self.tracker.begin_batch()
         self.tracker.add_batch(inputs)
         self.tracker.start_model()
-        self._is_in_step = True
         try:
             return step(model, inputs, *args, **kwargs)
         finally:
-            self._is_in_step = False
             self.tracker.stop_model()
-
-    def _backward(self, loss: torch.Tensor, backward: Callable[[], Any]) -> Any:
-        if not self._is_in_step:
-            return backward()
-        before = self.tracker.begin_backward(loss)
-        try:
-            return backward()
-        finally:
-            self.tracker.enter(before)
 
     def end_step(self) -> None:
         self.tracker.end_batch(ends_step=True)
@@ -209,9 +196,6 @@ class Run(BaseRun):
 
     def _stop(self) -> None:
         self._trainer.control.should_training_stop = True
-
-    def _before_finish(self, failed: bool) -> None:
-        self._is_in_step = False
 
     def _write_row(self, row: Metrics, step: int) -> None:
         self._row, self._step_of_last_row = for_loggers(row), step + 1
