@@ -8,6 +8,7 @@ look. Until one has, and where one cannot, it reads the batch by its names.
 from collections.abc import Hashable, Sequence
 
 from lightning_throughput.counting import shortcut, snapshot
+from lightning_throughput.counting.embeddings import declared_embedding
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid, read_grid
 from lightning_throughput.counting.head import HeadTap, as_sums
@@ -15,7 +16,7 @@ from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.loss_rule import LossRuleChoice
 from lightning_throughput.counting.mask_copies import MaskCopies
-from lightning_throughput.counting.model_calls import IdsTap, TappedCall, embeddings_in, ids_calls
+from lightning_throughput.counting.model_calls import IdsTap, TappedCall, ids_calls
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.reader import Reader
 from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
@@ -62,9 +63,10 @@ class Counter:
                         return True
         return False
 
-    def begin_observed(self, checksums: Checksums) -> None:
+    def begin_observed(self, checksums: Checksums) -> Witness:
         self.tap = Witness(keeps_input_sample=checksums.wants_model_input)
         self.reads_loss = True
+        return self.tap
 
     def end(self, parts: Sequence[Batch], shapes: Hashable, sums: list[Sum]) -> Pending:
         """Ends a step that was not observed. `shapes` stands for those of its batch and of its probed calls."""
@@ -148,7 +150,7 @@ class Counter:
         self._masks_change |= witness.mask_copies.any_has_changed
         if not reader.plan.roles and witness.called and witness.leaves_unread(one.text.ids for one in batch_texts):
             idle = [layer for layer in probes.layers if layer.index not in witness.called]
-            self.trained_embeddings = frozenset(layer.index for layer in idle if embeddings_in(layer))
+            self.trained_embeddings = frozenset(layer.index for layer in idle if declared_embedding(layer))
         if any("frames" in reader.layouts.of(part.signature).counts for part in parts):
             reader.frames.learn(fields, witness.called, probes)
         if reader.frames.layer is not None:

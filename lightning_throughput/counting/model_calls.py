@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from lightning_throughput.counting.fields import IDS_NAME
 from lightning_throughput.counting.mask_copies import MaskCopies
@@ -23,7 +22,7 @@ class Caller(NamedTuple):
 
 
 class IdsCall(NamedTuple):
-    """A call of an embedding, or of a compiled module that holds one."""
+    """A call of a layer that looks ids up, or of a compiled module that holds one."""
 
     layer: Layer
     has_grad: bool
@@ -81,7 +80,9 @@ def ids_calls(calls: Iterable[TappedCall]) -> list[IdsCall]:
     found = []
     for call in calls:
         *callers, own = [_caller(*frame) for frame in call.stack]
-        found.append(IdsCall(own.layer, call.has_grad, call.ids, [*callers, own] if own.layer.is_compiled else callers))
+        if own.layer.is_compiled or len(own.arguments) > 1:  # it may have been given the mask itself
+            callers.append(own)
+        found.append(IdsCall(own.layer, call.has_grad, call.ids, callers))
     return _with_time_steps_joined(found) if len(found) > WIDEST_TUPLE else found
 
 
@@ -97,20 +98,6 @@ def _with_time_steps_joined(calls: list[IdsCall]) -> list[IdsCall]:
         else:
             joined += run
     return joined
-
-
-def embeddings_in(layer: Layer) -> list[nn.Module]:
-    candidates = layer.module.modules() if layer.is_compiled else [layer.module] if layer.weights else []
-    return [module for module in candidates if _is_embedding(module)]
-
-
-def largest_embedding(layer: Layer) -> nn.Module:
-    return max(embeddings_in(layer), key=lambda module: vars(module)["num_embeddings"])
-
-
-def _is_embedding(module: nn.Module) -> bool:
-    """Libraries for tensor parallelism have classes of their own."""
-    return "num_embeddings" in vars(module) and not isinstance(module, nn.EmbeddingBag)
 
 
 def _caller(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Caller:

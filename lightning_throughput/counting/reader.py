@@ -100,7 +100,7 @@ class Reader:
     def batch_texts(self, part: Batch, layout: Layout) -> list[Source]:
         plan, sources = self.plan, []
         for text in layout.texts:
-            if not text.is_named and plan.looks_up_items:
+            if not text.is_named and plan.roles and not plan.may_have_labels:
                 text = text._replace(labels=None)
             if text.is_named or plan.roles or not plan.embeds_other_things:
                 sources.append(Source(text, part.values, layout.is_time_first))
@@ -180,7 +180,11 @@ class Reader:
 
     def _scores_tokens(self, one: loss.Sum, sums: list[loss.Sum], texts: list[TextCopy]) -> bool:
         """As against classes for each sample."""
-        if one.picker is None or is_one_of(one.classes, self.plan.vocabularies):
+        if one.picker is None or one.classes in self.plan.vocabularies:
+            return True
+        if any((one.positions, one.classes) == (text.rows, text.width) for text in texts):
+            return False  # it points at one position of each row, as for an answer's start
+        if is_one_of(one.classes, self.plan.vocabularies):
             return True
         total = sum(other.positions for other in sums if other.classes == one.classes)
         sizes = {text.rows * (text.width - cut) for text in texts for cut in (0, 1) if text.width - cut > 1}
@@ -231,7 +235,7 @@ def _without_repeats(
         # Without gradients, all but the first of these are most likely the steps of generation.
         from_batch = [(call, role) for call, role in unique if _memory(call.ids) in batch_memory]
         return (from_batch or unique[:1]) + [(call, role) for call, role in unique[1:] if role is Role.TARGET][:1]
-    reading.may_repeat = len(made_in_step) == len(unique) > 1
+    reading.may_repeat = bool(made_in_step) and len(unique) > 1
     return unique
 
 

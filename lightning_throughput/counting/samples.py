@@ -38,6 +38,10 @@ class ModelAxes(NamedTuple):
     def is_time_first(self, shape: tuple[int, ...]) -> bool:
         return len(shape) >= 2 and self._ran(shape[1], shape[0]) and not self._ran(shape[0], shape[1])
 
+    def is_one_row(self, field: Field) -> bool:
+        """Of ids, from a loader that makes no batches."""
+        return field.ndim == 1 and field.kind == "int" and self._ran(1, field.shape[0])
+
     def _ran(self, rows: int, length: int) -> bool:
         """Whether the model ran such rows, whole or less their last token. One token a row is generation."""
         return (rows, length) in self.sequences or (length > 2 and (rows, length - 1) in self.sequences)
@@ -48,6 +52,8 @@ def sample_rules(fields: list[Field], hints: Hints, axes: ModelAxes) -> list[Sam
     arrays = [field for field in fields if field.is_array and field.ndim]
     if certain := _certain_rule(fields, arrays, hints):
         return [certain]
+    if arrays and axes.is_one_row(arrays[0]) and not hints.batch_sizes:
+        return [SampleRule(arrays[0].pattern, is_one=True)]
     likely = list(_likely_rules(fields, arrays))
     # That a batch is a pair, such as (x, y), is no evidence that it holds two examples.
     lists = [items for items in _lists(fields) if items.path or items.shape[0] > 2 or not likely]

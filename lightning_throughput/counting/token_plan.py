@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.embeddings import Embedding
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.model_calls import WIDEST_TUPLE, IdsCall, embeddings_in, ids_calls, largest_embedding
+from lightning_throughput.counting.model_calls import WIDEST_TUPLE, IdsCall, ids_calls
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness
 
-_DECODER = re.compile("decoder|(^|[._])(tgt|trg|target)", re.IGNORECASE)
+_ENCODER = re.compile(r"encoder|(\b|_)enc(\b|_)", re.IGNORECASE)
+_DECODER = re.compile(r"decoder|(\b|_)(dec(\b|_)|tgt|trg|target)", re.IGNORECASE)
 _TEXT = re.compile("^(text|phon|caption|sentence)")
 _MARKER = re.compile("mask|label|target|position|seq_?len|seq_idx|len(s|gths?)$")
 _SMALLEST_VOCABULARY_IN_A_TABLE = 64
@@ -40,14 +42,16 @@ class TokenPlan:
     vocabularies: set[int] = field(default_factory=set)
     pad_ids: set[int] = field(default_factory=set)
     embeds_other_things: bool = False  # such as the columns of a table
-    looks_up_items: bool = False  # so the batch's other grids of ids are items, and no labels
+    may_have_labels: bool = False  # if not, a second grid beside unnamed ids is another text, a mask or items
+    has_codebooks: bool = False  # each position has several ids, on a last axis
     copies: int = 1  # of the batch's rows, which one call stacks, as for R-Drop
     ignores_labels: bool = False  # the batch has some, and no operator reads them
     drops_last_column: bool = False  # of ids that reach no embedding, as when they are made one-hot
     cuts_unseen_ids: bool = False  # by more than that
 
     def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
-        calls = [call for call in ids_calls(witness.calls) if not _is_auxiliary(call)]
+        all_calls = ids_calls(witness.calls)
+        calls = [call for call in all_calls if not _is_auxiliary(call)]
         tokens = [call for call in calls if _holds_tokens(call, witness, fields, batch_texts, hints)]
         if not tokens:
             self.embeds_other_things |= any(not _may_hold_tokens(call, fields) for call in calls)
@@ -61,16 +65,14 @@ class TokenPlan:
             return
         self.has_grad = has_grad
         tokens = [call for call in tokens if call.has_grad == has_grad]
-        roles: dict[int, list[Role]] = {}
         token_roles = _roles(tokens, witness, batch_texts, hints)
-        for call, role in zip(tokens, token_roles):
-            roles.setdefault(call.layer.index, []).append(role)
-            if role is not Role.NONE:
-                self._note_embedding(call)
-        self.roles.update({index: turns for index, turns in roles.items() if set(turns) != {Role.NONE}})
-        self.looks_up_items |= any(witness.is_only_looked_up(call.ids) for call in tokens)
+        self._keep_roles(all_calls, dict(zip(map(id, tokens), token_roles)), witness)
+        self.may_have_labels = self.may_have_labels or _may_have_labels(tokens, witness, batch_texts)
         self.ignores_labels = has_grad and witness.leaves_unread(source.text.labels for source in batch_texts)
         ids = tokens[0].ids
+        if ids.ndim == 3:
+            _, length, last = ids.shape
+            self.has_codebooks = length in witness.sequence_lengths and last not in witness.sequence_lengths
         if ids.ndim == 2 and ids.shape[0] != ids.shape[1]:
             runs_time_first = witness.axes.is_time_first(tuple(ids.shape))
             self.is_time_first = runs_time_first and not _is_batch_first(len(ids), fields, hints)
@@ -92,13 +94,25 @@ class TokenPlan:
         return counted
 
     def by_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.has_codebooks and ids.ndim == 3:
+            return ids[..., 0]
         return ids.T if self.is_time_first and ids.ndim == 2 else ids
 
-    def _note_embedding(self, call: IdsCall) -> None:
-        embedding = largest_embedding(call.layer)
-        self.vocabularies.add(vars(embedding)["num_embeddings"])
-        if (pad_id := vars(embedding).get("padding_idx")) is not None:
-            self.pad_ids.add(pad_id)
+    def _keep_roles(self, calls: list[IdsCall], role_by_id: dict[int, Role], witness: Witness) -> None:
+        """The same embedding may also look up what are no tokens, such as a language's tag."""
+        roles: dict[int, list[Role]] = {}
+        for call in calls:
+            if call.has_grad == self.has_grad:
+                role = role_by_id.get(id(call), Role.NONE)
+                roles.setdefault(call.layer.index, []).append(role)
+                if role is not Role.NONE:
+                    self._note_embedding(call, witness.embeddings[call.layer.index])
+        self.roles.update({index: turns for index, turns in roles.items() if set(turns) != {Role.NONE}})
+
+    def _note_embedding(self, call: IdsCall, embedding: Embedding) -> None:
+        self.vocabularies.add(embedding.vocabulary)
+        if embedding.pad_id is not None:
+            self.pad_ids.add(embedding.pad_id)
         callers = [caller for caller in call.callers if any(map(call.ids.is_same_size, caller.arguments.values()))]
         if callers:  # of those that know most, the outermost
             best = max(callers, key=lambda caller: sum(bool(_MARKER.search(str(name))) for name in caller.arguments))
@@ -114,6 +128,14 @@ class TokenPlan:
                 ends.add(_keeps_end(snapshot.read_now(ids), wider))
         if ends:
             self.keeps_end = ends.pop() if len(ends) == 1 else None
+
+
+def _may_have_labels(calls: list[IdsCall], witness: Witness, batch_texts: list[Source]) -> bool:
+    """Other labels, such as a tagger's, show in the loss's graph. Only labels hold negative numbers."""
+    if witness.may_score_vocabulary() or any(call.layer.is_compiled for call in calls):
+        return True
+    grids = [source.grid_of(source.text.labels) for source in batch_texts if source.text.labels]
+    return any((snapshot.read_now(grid) < 0).any() for grid in grids)
 
 
 def _is_wider(source: Source, ids: torch.Tensor) -> bool:
@@ -206,9 +228,9 @@ def _holds_tokens(
     shape, positions = tuple(call.ids.shape), call.ids.numel()
     named = [source for source in batch_texts if source.text.is_named and source.text.ids]
     if len(shape) == 1:  # rows laid end to end, or one id for each example
-        return any(source.rows * source.width == positions for source in named) or (
-            positions in witness.sequence_lengths and hints.reads_text
-        )
+        if any(source.rows * source.width == positions for source in named):
+            return True
+        return (1, positions) in witness.axes.sequences or (positions in witness.sequence_lengths and hints.reads_text)
     if named or (hints.reads_text and shape[-1] > 1):
         return True
     if _is_predicted(call, witness, fields) or any(_is_named_as_text(field, shape) for field in fields):
@@ -216,7 +238,7 @@ def _holds_tokens(
     is_time_first = witness.axes.is_time_first(shape)
     if _is_table(fields) or not (is_time_first or _may_hold_tokens(call, fields)):
         return False
-    has_pad_id = any(vars(embedding).get("padding_idx") is not None for embedding in embeddings_in(call.layer))
+    has_pad_id = witness.embeddings[call.layer.index].pad_id is not None
     # A model may put a class token in front.
     is_a_sequence = witness.packs_sequences or bool({shape[-1], shape[-1] + 1} & witness.sequence_lengths)
     return is_time_first or has_pad_id or is_a_sequence
@@ -224,7 +246,7 @@ def _holds_tokens(
 
 def _roles(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], hints: Hints) -> list[Role]:
     names = " ".join(f"{layer.name} {type(layer.module).__name__}" for layer in witness.called.values()).lower()
-    has_two_sides = hints.encoder_decoder or ("encoder" in names and "decoder" in names)
+    has_two_sides = hints.encoder_decoder or bool(_ENCODER.search(names) and _DECODER.search(names))
     head_positions = sum(head.positions for head in witness.head_calls)
     roles: list[Role] = []
     for number, call in enumerate(calls):
@@ -235,7 +257,9 @@ def _roles(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], hi
         is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
         if is_named_target or (earlier and has_two_sides and is_last_and_scored):
             roles.append(Role.TARGET)
-        elif _spells_words(call, calls) or (earlier and _adds_no_positions(call, earlier, witness, batch_texts)):
+        elif _spells_words(call, calls, witness) or (
+            earlier and _adds_no_positions(call, earlier, witness, batch_texts)
+        ):
             roles.append(Role.NONE)
         else:
             roles.append(Role.TOKENS)
@@ -249,7 +273,7 @@ def _adds_no_positions(call: IdsCall, earlier: list[IdsCall], witness: Witness, 
 
 
 def _is_another_pass(call: IdsCall, first: IdsCall, text: Source) -> bool:
-    """Whether it has the first call's ids again: shifted, as in multi-token prediction, or corrupted, as in ELECTRA.
+    """Whether it has the first call's ids again: shifted, reordered as in ELMo, or corrupted as in ELECTRA.
 
     The very same ids are left to the reader, since a closure may run any number of times.
     """
@@ -261,6 +285,8 @@ def _is_another_pass(call: IdsCall, first: IdsCall, text: Source) -> bool:
         return False
     if call.layer is not first.layer and ids.shape == first_ids.shape and (ids == first_ids).mean() > 0.5:
         return True
+    if np.array_equal(np.sort(ids), np.sort(first_ids)):
+        return True
     shifted = [first_ids[:, shift:][:, : ids.shape[1]] for shift in range(1, _FURTHEST_SHIFT + 1)]
     return any(later.shape[1] > 1 and np.array_equal(ids[:, : later.shape[1]], later) for later in shifted)
 
@@ -271,9 +297,9 @@ def _follows_another_side(earlier: list[IdsCall], call: IdsCall) -> bool:
     return any(([caller.layer for caller in other.callers], other.layer) != own_path for other in earlier)
 
 
-def _spells_words(call: IdsCall, calls: list[IdsCall]) -> bool:
+def _spells_words(call: IdsCall, calls: list[IdsCall], witness: Witness) -> bool:
     """Whether it has a row of characters for each token of another call."""
-    if vars(largest_embedding(call.layer))["num_embeddings"] > _LARGEST_ALPHABET:
+    if witness.embeddings[call.layer.index].vocabulary > _LARGEST_ALPHABET:
         return False
     words = [other.ids for other in calls if other.layer is not call.layer and other.ids.ndim > 1]
     return any(call.ids.shape[:-1] in (ids.shape, (ids.numel(),)) for ids in words)

@@ -12,10 +12,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.embeddings import Embedding, declared_embedding
 from lightning_throughput.counting.fields import Field, Path
 from lightning_throughput.counting.head import HeadCall
 from lightning_throughput.counting.mask_copies import MaskCopies
-from lightning_throughput.counting.model_calls import IdsTap, embeddings_in, largest_embedding
+from lightning_throughput.counting.model_calls import IdsTap
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
 from lightning_throughput.probes.layers import Layer
@@ -33,6 +34,7 @@ class ObservedOperators(NamedTuple):
     sequences: frozenset[tuple[int, int]] = frozenset()  # (rows, length) of each fused call
     lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
     keeps_to_documents: bool = False
+    matmul_widths: frozenset[int] | None = None  # of their results, or 0 if unknown. None if work was hidden
     unread: frozenset[Path] = frozenset()  # the patterns of the batch's fields that no observed step has read
 
 
@@ -45,6 +47,7 @@ class Witness(IdsTap):
         self.mask_copies: MaskCopies = MaskCopies()
         self.operators = ObservedOperators()
         self.called: dict[int, Layer] = {}
+        self.embeddings: dict[int, Embedding] = {}  # by layer
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
         self.input_sample: snapshot.Snapshot | None = None
         self.input_elements = 0
@@ -56,28 +59,37 @@ class Witness(IdsTap):
         self._head_calls: list[HeadCall] = []
         self._weighted_calls = 0
         self._ids_calls_before_a_layer = 0
+        self._last_to_look_up: Any = None  # a frame of the stack
 
     def entered(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         args, kwargs = self.mask_copies.in_arguments(layer, args, kwargs)
-        embeddings = embeddings_in(layer)
-        if embeddings:
+        embedding = declared_embedding(layer)
+        if embedding:
+            self._note_embedding(layer, embedding)
             self._keep_ids(layer, args, kwargs)
-        if layer.is_compiled or (layer.weights and not embeddings):
+        if layer.is_compiled or (layer.weights and not embedding):
             self._ids_calls_before_a_layer = len(self.calls)
         self._stack.append((layer, args, kwargs))
         self.called[layer.index] = layer
-        if embeddings and not NOT_TOKENS.search(layer.name.rpartition(".")[2]):
-            embedding = largest_embedding(layer)
-            self._vocabularies.add(vars(embedding)["num_embeddings"])
-            self._widths.add(vars(embedding).get("embedding_dim", 0))
         if args and isinstance(args[0], PackedSequence):
             self.packs_sequences = True
             self._sequences.add((int(args[0].batch_sizes[0]), len(args[0].batch_sizes)))  # they are on the CPU
-        first = next((value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor), None)
+        first = _first_tensor(args, kwargs)
         is_plain = first is not None and first.layout is torch.strided and not first.is_nested
         if first is not None and is_plain and (layer.weights or layer.is_compiled):
             self._note_input(layer, first)
         return True
+
+    def looked_up(self, ids: torch.Tensor, embedding: Embedding) -> None:
+        """An operator took rows of a weight. A layer that does so with its first argument is an embedding too."""
+        if not self._stack or self._stack[-1] is self._last_to_look_up:
+            return
+        layer, args, kwargs = frame = self._stack[-1]
+        if _first_tensor(args, kwargs) is ids and not declared_embedding(layer):
+            self._last_to_look_up = self._stack.pop()
+            self._note_embedding(layer, embedding)
+            self._keep_ids(layer, args, kwargs)
+            self._stack.append(frame)
 
     def left(self, layer: Layer, output: Any) -> None:
         super().left(layer, output)
@@ -131,6 +143,17 @@ class Witness(IdsTap):
     def is_vocabulary(self, size: int) -> bool:
         return is_one_of(size, self._vocabularies)
 
+    def may_score_vocabulary(self) -> bool:
+        """A fused loss shows no head, but still multiplies by its weight."""
+        widths = self.operators.matmul_widths
+        return widths is None or 0 in widths or any(map(self.is_vocabulary, widths))
+
+    def _note_embedding(self, layer: Layer, embedding: Embedding) -> None:
+        self.embeddings[layer.index] = embedding
+        if not NOT_TOKENS.search(layer.name.rpartition(".")[2]):
+            self._vocabularies.add(embedding.vocabulary)
+            self._widths.add(embedding.width)
+
     def _note_input(self, layer: Layer, tensor: torch.Tensor) -> None:
         if self._keeps_input_sample and not self.first_inputs:
             with dispatch.unwatched():
@@ -139,8 +162,14 @@ class Witness(IdsTap):
         if tensor.ndim == 3 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
             first, second, _ = tensor.shape
             self._sequences.add((first, second) if layer.module.batch_first else (second, first))
+        elif tensor.ndim == 2 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
+            self._sequences.add((1, len(tensor)))
         elif tensor.ndim == 3 and isinstance(layer.module, nn.Conv1d):
             self._sequences.add((tensor.shape[0], tensor.shape[2]))
+
+
+def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    return next((value for value in (*args, *kwargs.values()) if type(value) is torch.Tensor), None)
 
 
 def is_one_of(size: int, vocabularies: set[int] | frozenset[int]) -> bool:

@@ -58,9 +58,9 @@ class Learners:
             self.predictor.close()
 
     def begin_observed(self, checksums: Checksums) -> None:
-        if self.counter and self.predictor:
-            self.counter.begin_observed(checksums)
-            self.predictor.probes.listener = self.counter.tap
+        if self.counter and self.predictor and self.predictor.observer:
+            witness = self.predictor.probes.listener = self.counter.begin_observed(checksums)
+            self.predictor.observer.on_lookup = witness.looked_up
 
     def stop_observing(self, parts: list[Batch]) -> None:
         try:
