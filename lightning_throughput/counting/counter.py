@@ -30,7 +30,7 @@ from lightning_throughput.probes.probes import Probes
 
 class Counter:
     def __init__(self, hints: Hints, options: Options) -> None:
-        self._hints, self._ignore_index = hints, options.ignore_index
+        self._hints = hints
         self._reader = Reader(hints)
         self._loss = LossRuleChoice(options.ignore_index)
         self._routines = Routines(self._read)
@@ -102,9 +102,9 @@ class Counter:
             return self.end_skipped(parts), []
         pending = Pending.of(*self._reader.read(parts, ids_calls(witness.calls), sums, loss_rule=None))
         snapshot.wait_for_snapshots()
-        grids = add_up(pending.filled(), self._padding, self._ignore_index).grids
+        grids = add_up(pending.filled(), self._padding, self._loss.ignore_index).grids
         if grids:
-            self._loss.learn(pending.reading, grids, witness.head_calls, self._reader.plan.ignores_labels)
+            self._loss.learn(pending.reading, grids, witness, self._reader.plan)
             pending.reading.use_loss_rule(self._loss.rule)
         if self._loss.head:
             self.tapped |= {self._loss.head.index}
@@ -122,7 +122,7 @@ class Counter:
         """Once the device has run the step."""
         reading = pending.filled()
         counted = shortcut.add_up(reading) if pending.has_shortcut else None
-        counted = counted or add_up(reading, self._padding, self._ignore_index)
+        counted = counted or add_up(reading, self._padding, self._loss.ignore_index)
         self._has_seen_loss_tokens = self._has_seen_loss_tokens or "loss_tokens" in counted.counts
         return counted
 
@@ -134,6 +134,7 @@ class Counter:
     def _learn(self, witness: Witness, parts: Sequence[Batch], probes: Probes) -> None:
         reader, fields, batch_texts = self._reader, [], []
         self._routines.forget()
+        self._loss.learn_ignore_index(witness.operators.cross_entropies)
         for part in parts:
             reader.layouts.learn(part.signature, witness)
             layout = reader.layouts.of(part.signature)

@@ -78,7 +78,7 @@ def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | Non
         if text.mask_kind == "optional":
             return None, None
         return mask != 0, _with_first_column(mask[:, 1:] != mask[:, :-1])
-    return (_either_way(mask != 0, ids) if text.mask_kind in ("either", "optional") else mask), None
+    return (mask if text.mask_kind == "plain" else _either_way(mask != 0, ids)), None
 
 
 def _allowed(mask: np.ndarray, diagonal: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Chooses how to count loss tokens, by checking each way against the gradient that an observed step's head received."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,8 +9,11 @@ from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.head import HeadCall, gradients_of
 from lightning_throughput.counting.reading import LossRule, Reading, count_loss_tokens
+from lightning_throughput.counting.token_plan import TokenPlan
+from lightning_throughput.counting.witness import CrossEntropy, Witness
 from lightning_throughput.probes.layers import Layer
 
+_TORCHS_IGNORE_INDEX = -100
 _TO_CHECK: list[LossRule] = [rule for rule in LossRule if rule is not LossRule.GRADIENT]
 _NEED_NO_CHECK = (LossRule.GRAPH, LossRule.CALL_LABELS, LossRule.BATCH_LABELS)
 _LEAST_SHARE_WITH_GRADIENT = 0.98  # in float16, the gradient of a position that is already learnt may underflow
@@ -22,20 +26,29 @@ class LossRuleChoice:
     def __init__(self, ignore_index: int) -> None:
         self.rule = LossRule.BATCH_LABELS
         self.head: Layer | None = None  # if its gradient is to be followed at every step
-        self._ignore_index = ignore_index
+        self.ignore_index = ignore_index  # of labels that are read by their names
         self._agreed: list[LossRule] | None = None  # None until a step has given evidence
 
-    def learn(self, reading: Reading, grids: list[Grid], head_calls: list[HeadCall], ignores_labels: bool) -> None:
+    def learn_ignore_index(self, losses: Sequence[CrossEntropy]) -> None:
+        """torch's default says nothing, since the step may have changed the labels to suit it."""
+        ignored = {loss.ignore_index for loss in losses}
+        if len(ignored) == 1 and ignored != {_TORCHS_IGNORE_INDEX}:
+            self.ignore_index = ignored.pop()
+
+    def learn(self, reading: Reading, grids: list[Grid], witness: Witness, plan: TokenPlan) -> None:
         """This waits for the device."""
         if self.rule is LossRule.GRADIENT:
             return
-        counts = {rule: count_loss_tokens(reading, rule, grids, self._ignore_index) for rule in _TO_CHECK}
+        counts = {rule: count_loss_tokens(reading, rule, grids, self.ignore_index) for rule in _TO_CHECK}
         possible = [rule for rule, count in counts.items() if count is not None]
+        head_calls = witness.head_calls
         gets_gradient = list(map(snapshot.read_now, gradients_of(head_calls)))
         witnessed = sum(int(np.count_nonzero(positions)) for positions in gets_gradient)
+        if plan.roles and not (plan.has_grad or head_calls or reading.sums):
+            witnessed = _scored_without_gradients(witness, grids)
         if not witnessed:
             if self._agreed is None:
-                self._choose_unchecked(possible, bool(head_calls), ignores_labels)
+                self._choose_unchecked(possible, bool(head_calls), plan.ignores_labels)
             return
         may_lose_rows = any(one.may_lose_rows for one in reading.sums)
         if self._agreed and self.rule is LossRule.GRAPH and reading.sums and not may_lose_rows:
@@ -49,7 +62,7 @@ class LossRuleChoice:
         ]
         if self._agreed:
             self.rule = self._agreed[0]
-        elif _shows_scored_tokens(head_calls, grids):
+        elif head_calls and _shows_scored_tokens(head_calls, grids):
             self.rule, self.head = LossRule.GRADIENT, head_calls[0].layer
         else:
             self.rule = LossRule.UNKNOWN
@@ -62,6 +75,18 @@ class LossRuleChoice:
             self.rule = LossRule.NOTHING
         else:
             self.rule = next((rule for rule in _NEED_NO_CHECK if rule in possible), self.rule)
+
+
+def _scored_without_gradients(witness: Witness, grids: list[Grid]) -> int:
+    """By the cross-entropies of an evaluation that are over tokens, and not over samples. 0 if they cannot tell."""
+    rows, positions = sum(grid.rows for grid in grids), sum(grid.rows * grid.width for grid in grids)
+    scored = 0
+    for loss in witness.operators.cross_entropies:
+        if witness.is_vocabulary(loss.classes) or rows < loss.positions <= positions:
+            if loss.is_scored is None:
+                return 0
+            scored += int(np.count_nonzero(snapshot.read_now(loss.is_scored)))
+    return scored
 
 
 def _shows_scored_tokens(head_calls: list[HeadCall], grids: list[Grid]) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_throughput._torch import operators
 from lightning_throughput.counting import loss
 from lightning_throughput.counting.fields import Batch, Signature, fields_of
 from lightning_throughput.counting.hints import Hints
@@ -16,10 +17,11 @@ from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.names import Text, texts_around
 from lightning_throughput.counting.reading import TOKEN_UNITS, LossRule, Reading
 from lightning_throughput.counting.received_frames import ReceivedFrames
+from lightning_throughput.counting.roles import Role
 from lightning_throughput.counting.sequences import SequenceEvidence
 from lightning_throughput.counting.snapshot import Wanted
 from lightning_throughput.counting.text import LabelsCopy, Source, TextCopy, copy_labels, copy_text
-from lightning_throughput.counting.token_plan import Role, TokenPlan
+from lightning_throughput.counting.token_plan import TokenPlan
 from lightning_throughput.counting.witness import is_one_of
 from lightning_throughput.units import add_counts
 
@@ -57,7 +59,10 @@ class Reader:
             batch_texts += self.batch_texts(part, layout)
         needs_ids = takes_all or self.always_keeps_ids
         call_texts: list[Source] = []
-        if counted := self.plan.calls_to_count(calls):
+        counted = self.plan.calls_to_count(calls)
+        if len(counted) > 1:
+            counted = _without_repeats(reading, counted, parts)
+        if counted:
             call_texts = self._read_calls(reading, counted, batch_texts, needs_ids)
         else:
             self._read_by_names(reading, parts, layouts, needs_ids)
@@ -135,8 +140,6 @@ class Reader:
     ) -> list[Source]:
         """Returns the texts that were found among the calls' arguments."""
         plan = self.plan
-        if len(counted) > 1:
-            counted = _without_repeats(reading, counted, batch_texts)
         reading.is_time_first = plan.is_time_first
         reading.samples_as_rows[0] = reading.counts.get("samples", 0)
         unused = [source for source in batch_texts if not source.text.is_target]
@@ -205,7 +208,7 @@ def _position_of(ids: torch.Tensor, values: list[torch.Tensor]) -> int | None:
 
 
 def _memory(array: Any) -> int:
-    return array.untyped_storage().data_ptr() if type(array) is torch.Tensor else id(array)
+    return operators.storage_of(array) if isinstance(array, torch.Tensor) else id(array)
 
 
 def _ids_of(source: Source) -> torch.Tensor | np.ndarray | None:
@@ -222,14 +225,14 @@ def _source_of(ids: torch.Tensor, sources: list[Source], may_be_wider: bool) -> 
 
 
 def _without_repeats(
-    reading: Reading, counted: list[tuple[IdsCall, Role]], batch_texts: list[Source]
+    reading: Reading, counted: list[tuple[IdsCall, Role]], parts: Sequence[Batch]
 ) -> list[tuple[IdsCall, Role]]:
     """Several passes over the same ids count once."""
     distinct = {(call.ids.data_ptr(), call.ids.shape, call.ids.stride(), role): (call, role) for call, role in counted}
     unique = list(distinct.values())
     if len(counted) % len(unique) == 0:
         reading.passes = len(counted) // len(unique)
-    batch_memory = {_memory(_ids_of(source)) for source in batch_texts}
+    batch_memory = {_memory(value) for part in parts for value in part.values}
     made_in_step = [call for call, role in unique if role is Role.TOKENS and _memory(call.ids) not in batch_memory]
     if made_in_step and not made_in_step[0].has_grad:
         # Without gradients, all but the first of these are most likely the steps of generation.

@@ -17,7 +17,7 @@ from lightning_throughput.units import Counts, add_counts
 
 TOKEN_UNITS = ("tokens", "padding_tokens", "loss_tokens")
 _NO_LOSS_RULE = (
-    "no labels or mask agree with the positions that got a gradient. Return the count from the step, as "
+    "no labels or mask agree with the positions that the loss scored. Return the count from the step, as "
     '{"loss": loss, "throughput": {"loss_tokens": n}}'
 )
 

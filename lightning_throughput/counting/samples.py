@@ -38,6 +38,12 @@ class ModelAxes(NamedTuple):
     def is_time_first(self, shape: tuple[int, ...]) -> bool:
         return len(shape) >= 2 and self._ran(shape[1], shape[0]) and not self._ran(shape[0], shape[1])
 
+    def confirm(self, rule: SampleRule, fields: list[Field]) -> bool:
+        """The step may have put time first itself, and the first layer's leading size then says nothing."""
+        if rule.axis:
+            return False
+        return rule.samples_in(fields) in self.leading_sizes or rule.field_in(fields).shape[:2] in self.sequences
+
     def is_one_row(self, field: Field) -> bool:
         """Of ids, from a loader that makes no batches."""
         return field.ndim == 1 and field.kind == "int" and self._ran(1, field.shape[0])
@@ -72,7 +78,7 @@ def sample_rules(fields: list[Field], hints: Hints, axes: ModelAxes) -> list[Sam
     rules = [rule for rule in rules if rule.pattern not in ragged]
     likely = [rule for rule in likely if rule.pattern not in ragged]
     if not any(_has_label_for_each_item(items, arrays) for items in _lists(fields)):
-        confirmed = [rule for rule in rules if not rule.axis and rule.samples_in(fields) in axes.leading_sizes]
+        confirmed = [rule for rule in rules if axes.confirm(rule, fields)]
     return confirmed[:1] or likely[:1]
 
 

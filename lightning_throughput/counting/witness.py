@@ -28,12 +28,22 @@ _VOCABULARY_PADDING = 0.05  # a head may be wider than its embedding, or narrowe
 _LAYERS_AFTER_HEAD = 4  # such as a value head or an adapter
 
 
+class CrossEntropy(NamedTuple):
+    """As its operator shows it, even without gradients."""
+
+    positions: int
+    classes: int
+    ignore_index: int
+    is_scored: torch.Tensor | None  # None if weights, or a mask that follows, may have a say
+
+
 class ObservedOperators(NamedTuple):
     """What the operators of an observed step showed."""
 
     sequences: frozenset[tuple[int, int]] = frozenset()  # (rows, length) of each fused call
     lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
     keeps_to_documents: bool = False
+    cross_entropies: tuple[CrossEntropy, ...] = ()
     matmul_widths: frozenset[int] | None = None  # of their results, or 0 if unknown. None if work was hidden
     unread: frozenset[Path] = frozenset()  # the patterns of the batch's fields that no observed step has read
 
@@ -116,6 +126,17 @@ class Witness(IdsTap):
         if not self._head_calls or self._head_calls[-1].order < self._weighted_calls - _LAYERS_AFTER_HEAD:
             return []
         return [call for call in self._head_calls if call.layer is self._head_calls[-1].layer]
+
+    @property
+    def scored_positions(self) -> int:
+        """Ignored ones too. Without gradients no head is followed, but the loss shows as much."""
+        if self.head_calls:
+            return sum(head.positions for head in self.head_calls)
+        return sum(loss.positions for loss in self.operators.cross_entropies if self.is_vocabulary(loss.classes))
+
+    @property
+    def runs_a_recurrence(self) -> bool:
+        return any(isinstance(layer.module, nn.RNNBase) for layer in self.called.values())
 
     @property
     def ignores_order(self) -> bool:

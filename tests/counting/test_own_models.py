@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from lightning_throughput import ThroughputMFUCallback
 from tests.counting.test_witness import counts, cross_entropy, ints, log_probs
+from tests.helpers import PEAK, Batches, Module, make_trainer, our_warnings
 
 
 def rows(*lengths):
@@ -177,3 +179,74 @@ def test_a_decoder_with_a_short_name():
     sides = {name: nn.GRU(8, 8, batch_first=True) for name in ("enc", "dec")}
     net = nn.ModuleDict({"words": nn.Embedding(100, 8, padding_idx=0), "out": nn.Linear(8, 100), **sides})
     assert counts(net, step, (rows(12, 5, 3), rows(7, 4, 2))) == (3, 20, 16, 10, None)
+
+
+@pytest.mark.parametrize("numbers", [torch.rand(3, 8), torch.rand(3, 1), torch.rand(3, 36, 8)])
+def test_a_text_beside_numbers(numbers):
+    def step(net, batch):
+        return net(batch[0])[:, -1].sum() * batch[1].sum()
+
+    assert counts(Recurrent(), step, (rows(12, 5, 3), numbers)) == (3, 20, 16, None, None)
+
+
+def test_categories_of_a_time_series_are_no_tokens():
+    def step(net, batch):
+        return net.read(net.words(batch[0]) + batch[1]).sum()
+
+    assert counts(Recurrent(), step, (ints(3, 12), torch.rand(3, 12, 8))) == (3, None, None, None, None)
+
+
+def test_a_small_alphabet_that_the_loss_picks_from_is_tokens_even_beside_numbers():
+    def step(net, batch):
+        return cross_entropy(net.read(net.words(batch[0]) + batch[1]), batch[0])
+
+    net = Recurrent(21, nn.Embedding(21, 8))
+    assert counts(net, step, (ints(3, 12) % 21, torch.rand(3, 12, 8))) == (3, 36, 0, 36, None)
+
+
+def test_a_step_that_puts_time_first_itself():
+    def step(net, batch):
+        return net(batch[0].transpose(0, 1))[0].sum()
+
+    assert counts(nn.GRU(6, 3), step, (torch.rand(4, 20, 6), torch.rand(4, 20, 5)))[0] == 4
+
+
+def evaluated(net, step, batch, **options):
+    """Tokens and loss tokens of one batch, and the messages."""
+    trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK, verbose=False), **options)
+    with our_warnings() as messages:
+        trainer.validate(Module(net, step), Batches([batch] * 5), verbose=False)
+    totals = [trainer.logger[f"validate/seen/{name}"] for name in ("tokens", "loss_tokens")]
+    return *(total[-1] / 5 if total else None for total in totals), messages
+
+
+@pytest.mark.parametrize("inference_mode", [False, True])
+@pytest.mark.parametrize("outputs", [100, 5])
+def test_evaluation_takes_the_ignored_label_from_the_loss(outputs, inference_mode):
+    def step(net, batch):
+        return cross_entropy(net(batch[0]), batch[1], ignore_index=0)
+
+    ids, net = rows(12, 5, 3), Recurrent(outputs, nn.Embedding(100, 8))
+    assert evaluated(net, step, (ids, (ids % 4 + 1) * (ids != 0)), inference_mode=inference_mode) == (20, 20, [])
+
+
+def test_evaluation_checks_labels_against_the_loss():
+    def every_token(net, batch):
+        is_real = batch["attention_mask"].bool()
+        return F.cross_entropy(net(batch["input_ids"])[is_real], batch["labels"][is_real])
+
+    def all_but_a_few(net, batch):
+        return cross_entropy(net(batch["input_ids"])[:, 2:], batch["labels"][:, 2:])
+
+    ids = rows(12, 5, 3)
+    batch = {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids % 5}
+    assert evaluated(Recurrent(5), every_token, batch) == (20, 20, [])
+    tokens, loss_tokens, (message,) = evaluated(Recurrent(5), all_but_a_few, batch)
+    assert (tokens, loss_tokens) == (20, None) and "Loss tokens are not counted" in message
+
+
+def test_evaluation_counts_a_second_text_of_the_batch():
+    def step(net, batch):
+        return sum(net(ids).sum() for ids in batch)
+
+    assert evaluated(Recurrent(), step, (rows(12, 5, 3), rows(4, 12, 9))) == (45, None, [])

@@ -10,12 +10,13 @@ import torch
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid
-from lightning_throughput.flops.predict.batch_use import BatchUse, ReadingObserver
+from lightning_throughput.flops.predict.batch_use import BatchUse
 from lightning_throughput.flops.predict.costs import Costs
 from lightning_throughput.flops.predict.features import BatchShapes, StepShape
 from lightning_throughput.flops.predict.new_work import NewWork
 from lightning_throughput.flops.predict.plans import Outcome, Plan, SettledPlans
 from lightning_throughput.flops.predict.probing import Probing
+from lightning_throughput.flops.predict.reading_observer import ReadingObserver
 from lightning_throughput.flops.predict.schedule import Schedule
 from lightning_throughput.flops.predict.total import Estimate
 from lightning_throughput.flops.predict.trainable import TrainableWeights

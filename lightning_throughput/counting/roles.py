@@ -1,0 +1,90 @@
+"""Of several calls that carry tokens, tells which add positions, which repeat others, and which feed a decoder."""
+
+import re
+from enum import Enum
+
+import numpy as np
+
+from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.hints import Hints
+from lightning_throughput.counting.model_calls import IdsCall
+from lightning_throughput.counting.text import Source
+from lightning_throughput.counting.witness import Witness
+
+_ENCODER = re.compile(r"encoder|(\b|_)enc(\b|_)", re.IGNORECASE)
+_DECODER = re.compile(r"decoder|(\b|_)(dec(\b|_)|tgt|trg|target)", re.IGNORECASE)
+_LARGEST_ALPHABET = 1000
+_FURTHEST_SHIFT = 8  # tokens
+
+
+class Role(Enum):
+    TOKENS = "tokens"
+    TARGET = "target"  # a decoder's input, which is not counted
+    NONE = "none"
+
+
+def roles_of(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], hints: Hints) -> list[Role]:
+    names = " ".join(f"{layer.name} {type(layer.module).__name__}" for layer in witness.called.values()).lower()
+    has_two_sides = hints.encoder_decoder or bool(_ENCODER.search(names) and _DECODER.search(names))
+    roles: list[Role] = []
+    for number, call in enumerate(calls):
+        earlier = [other for other, role in zip(calls, roles) if role is Role.TOKENS]
+        path = " ".join([call.layer.name, *(caller.layer.name for caller in call.callers)])
+        is_last_and_scored = number == len(calls) - 1 and call.ids.numel() == witness.scored_positions
+        is_in_decoder = not call.layer.is_compiled and bool(_DECODER.search(path))
+        is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
+        if is_named_target or (earlier and has_two_sides and is_last_and_scored):
+            roles.append(Role.TARGET)
+        elif _spells_words(call, calls, witness) or (
+            earlier and _adds_no_positions(call, earlier, witness, batch_texts)
+        ):
+            roles.append(Role.NONE)
+        else:
+            roles.append(Role.TOKENS)
+    return roles
+
+
+def _adds_no_positions(call: IdsCall, earlier: list[IdsCall], witness: Witness, batch_texts: list[Source]) -> bool:
+    if _is_added_to(call, earlier[-1]) or witness.is_only_looked_up(call.ids):
+        return True
+    return len(batch_texts) == 1 and _is_another_pass(call, earlier[0], batch_texts[0])
+
+
+def _is_another_pass(call: IdsCall, first: IdsCall, text: Source) -> bool:
+    """Whether it has the first call's ids again: shifted, reordered as in ELMo, or corrupted as in ELECTRA.
+
+    The very same ids are left to the reader, since a closure may run any number of times.
+    """
+    for shape in (call.ids.shape, first.ids.shape):
+        if len(shape) != 2 or shape[0] != text.rows or not 0 <= text.width - shape[1] <= _FURTHEST_SHIFT:
+            return False
+    ids, first_ids = snapshot.read_now(call.ids), snapshot.read_now(first.ids)
+    if np.array_equal(ids, first_ids):
+        return False
+    if call.layer is not first.layer and ids.shape == first_ids.shape and (ids == first_ids).mean() > 0.5:
+        return True
+    if np.array_equal(np.sort(ids), np.sort(first_ids)):
+        return True
+    shifted = [first_ids[:, shift:][:, : ids.shape[1]] for shift in range(1, _FURTHEST_SHIFT + 1)]
+    return any(later.shape[1] > 1 and np.array_equal(ids[:, : later.shape[1]], later) for later in shifted)
+
+
+def _follows_another_side(earlier: list[IdsCall], call: IdsCall) -> bool:
+    """A model with only a decoder is called the same way each time."""
+    own_path = [caller.layer for caller in call.callers], call.layer
+    return any(([caller.layer for caller in other.callers], other.layer) != own_path for other in earlier)
+
+
+def _spells_words(call: IdsCall, calls: list[IdsCall], witness: Witness) -> bool:
+    """Whether it has a row of characters for each token of another call."""
+    if witness.embeddings[call.layer.index].vocabulary > _LARGEST_ALPHABET:
+        return False
+    words = [other.ids for other in calls if other.layer is not call.layer and other.ids.ndim > 1]
+    return any(call.ids.shape[:-1] in (ids.shape, (ids.numel(),)) for ids in words)
+
+
+def _is_added_to(call: IdsCall, other: IdsCall) -> bool:
+    """Side by side in one module, several embeddings describe the same positions."""
+    same_parent = [caller.layer for caller in call.callers[-1:]] == [caller.layer for caller in other.callers[-1:]]
+    is_sibling = same_parent and call.layer is not other.layer and not call.layer.is_compiled
+    return is_sibling and call.ids.shape == other.ids.shape

@@ -1,0 +1,82 @@
+"""An observer that also notes how the step's operators use its batch."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from lightning_throughput._torch import operators
+from lightning_throughput.counting.embeddings import Embedding
+from lightning_throughput.counting.fields import Path
+from lightning_throughput.counting.witness import CrossEntropy, ObservedOperators
+from lightning_throughput.flops.trace.observer import Observer
+
+_LOOKUPS = ("embedding", "index")
+# The first three arrive whole only in inference mode.
+_CROSS_ENTROPIES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss_forward", "nll_loss2d_forward")
+
+
+class ReadingObserver(Observer):
+    """`read` is the memory of all that operators took. `on_lookup` is told of ids that pick a weight's rows."""
+
+    def __init__(self, model: torch.nn.Module, packed: bool) -> None:
+        super().__init__(model, packed=packed)
+        self.read: set[int] = set()
+        self.on_lookup: Callable[[torch.Tensor, Embedding], None] | None = None
+        self._cross_entropies: list[CrossEntropy] = []
+
+    def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
+        if getattr(out[0] if type(out) is tuple and out else out, "is_meta", False):
+            return  # nothing runs on that device, as when the step calls `measure_flops`
+        self._note(args)
+        super().operator(op, args, kwargs, out)
+        name = operators.name_of(op)
+        if name in _LOOKUPS:
+            with suppress(Exception):
+                self._note_lookup(*args)
+        elif name in _CROSS_ENTROPIES:
+            with suppress(Exception):
+                self._note_cross_entropy(operators.named_arguments(op, args, kwargs))
+
+    def compiled_graph(self, source: str, inputs: list[Any]) -> None:
+        self._note(inputs)
+        super().compiled_graph(source, inputs)
+
+    def triton_kernel(self, launch: Any, inside: Any) -> None:
+        self._note(launch.arguments)
+        super().triton_kernel(launch, inside)
+
+    def forward_began(self, function: type, args: Any, kwargs: Any) -> None:
+        self._note(args)
+        super().forward_began(function, args, kwargs)
+
+    def evidence(self, unread: frozenset[Path]) -> ObservedOperators:
+        """For counting. Work that we could not see may have read anything."""
+        calls = [work.attention for work in self.works if work.attention]
+        written_out = [work.extents for work in self.works if len(work.extents) == 4 and not work.convolution]
+        return ObservedOperators(
+            sequences=frozenset((call.rows, call.queries) for call in calls),
+            lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
+            keeps_to_documents=any(call.pattern.starts is not None for call in calls),
+            cross_entropies=tuple(self._cross_entropies),
+            matmul_widths=None if self.unpriced else frozenset(columns for *_, columns in written_out),
+            unread=frozenset() if self.unpriced else unread,
+        )
+
+    def _note_lookup(self, table: torch.Tensor, indices: Any, pad_id: int = -1, *_: Any) -> None:
+        ids = indices[0] if isinstance(indices, (list, tuple)) else indices
+        if self.on_lookup and ids is not None and table.ndim == 2 and self._audit.lineage.weights.among(table):
+            vocabulary, width = table.shape
+            self.on_lookup(ids, Embedding(vocabulary, width, pad_id if pad_id >= 0 else None))
+
+    def _note_cross_entropy(self, arguments: dict[str, Any]) -> None:
+        scores, targets = arguments["self"], arguments["target"]
+        if not targets.is_floating_point():
+            classes, ignored = scores.shape[min(scores.ndim - 1, 1)], arguments["ignore_index"]
+            is_scored = targets != ignored if arguments["reduction"] and arguments["weight"] is None else None
+            self._cross_entropies.append(CrossEntropy(targets.numel(), classes, ignored, is_scored))
+
+    def _note(self, values: Any) -> None:
+        with suppress(Exception):  # we are inside the user's step
+            self.read.update(map(operators.storage_of, operators.tensors_in(values)))
