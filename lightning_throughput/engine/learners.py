@@ -57,6 +57,10 @@ class Learners:
         if self.predictor:
             self.predictor.close()
 
+    def begin_epoch(self) -> None:
+        if self.predictor:
+            self._messages.attempt("Observing FLOPs", self.predictor.check_weights)
+
     def begin_observed(self, checksums: Checksums) -> None:
         if self.counter and self.predictor and self.predictor.observer:
             witness = self.predictor.probes.listener = self.counter.begin_observed(checksums)

@@ -95,6 +95,7 @@ class StepTracker:
         if self._awaits_first_batch:
             self._awaits_first_batch = False
             self._recorder.end_wait_for_first_batch()
+            self._learners.begin_epoch()
         if self._batch is not None:
             self.abandon_batch()
         self.enter(FORWARD)

@@ -37,6 +37,10 @@ class Layer:
     def is_convolution(self) -> bool:
         return isinstance(self.module, _CONVOLUTIONS)
 
+    @property
+    def is_trained(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.module.parameters())
+
     def is_still_in(self, model: nn.Module) -> bool:
         found: nn.Module | None = model
         for name in self.name.split("."):

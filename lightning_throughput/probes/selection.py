@@ -14,6 +14,7 @@ ProbeNames = dict[int, tuple[str, ...]]
 
 _MAX_SURVEYS = 16
 _MAX_ADDED_GROUPS = 12  # each probe costs a microsecond or two at every call
+_MAX_PARTS_WITHOUT_A_GRAPH = 4
 # How far a layer's input may stray from a fixed multiple of a probed one. Strides round, so convolutions get more.
 _TOLERANCE, _CONVOLUTION_TOLERANCE = 0.005, 0.25
 
@@ -21,7 +22,7 @@ _Sizes = dict[tuple[int, bool], int]  # the elements of each layer's first input
 
 
 class Selection:
-    """We probe the ends of each part, layers that were never called, and those whose inputs follow no other's."""
+    """We probe the ends of each part, frozen blocks, layers never called, and those whose inputs follow no other's."""
 
     def __init__(self, layers: list[Layer]) -> None:
         self._layers = layers
@@ -42,6 +43,7 @@ class Selection:
             sizes[call.layer, call.has_grad] += math.prod(call.shapes[0]) if call.shapes else 1
         if was_observed:
             self._note_ends(calls)
+            self._note_parts_without_a_graph(calls)
         if sizes not in self._surveys:
             self._surveys = [*self._surveys[: _MAX_SURVEYS - 1], dict(sizes)]
             self._add_groups_that_moved()
@@ -55,6 +57,20 @@ class Selection:
             for kind in ([layer for layer in new if layer.is_outermost], [layer for layer in new if layer.weights]):
                 self._ends.update(layer.index for layer in kind[:1] + kind[-1:])
         self.never_observed -= {layer.index for layer in called}
+
+    def _note_parts_without_a_graph(self, calls: Sequence[Call]) -> None:
+        """The number of autograd nodes would not tell when such a part begins to be skipped."""
+        parts: list[Layer] = []
+        for call in calls:
+            layer = self._layers[call.layer]
+            is_inside = any(f"{layer.name}.".startswith(f"{part.name}.") for part in parts)
+            if is_inside or call.passes_gradient_on or (call.has_grad and layer.is_trained):
+                continue
+            if not layer.weights:
+                parts.append(layer)
+            if len(parts) == _MAX_PARTS_WITHOUT_A_GRAPH:
+                break
+        self._ends.update(part.index for part in parts)
 
     def _add_groups_that_moved(self) -> None:
         if len(self._surveys) < 2:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests import models as M
-from tests.helpers import Module, fit, flops_of, padded, tokens
+from tests.helpers import Module, fit, flops_of, padded, step_flops, tokens
 from tests.models import causal_pairs, llama, llama_flops, lm_loss
 
 WEIGHT = 2 * 16 * 16  # the forward FLOPs of a Linear(16, 16) for one row
@@ -444,3 +444,51 @@ def test_a_large_matmul_outside_any_layer_that_adds_one_node_to_many(time):
 
     module = Module(linears(60))
     check(time, module, step, [tokens(1, 1)] * 300)
+
+
+def test_a_frozen_block_in_the_middle_that_begins_to_be_skipped(time):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.teacher, self.last = linears(1), linears(6).requires_grad_(False), linears(1)
+
+        def forward(self, x, asks_teacher):
+            return self.last(self.first(x) + (self.teacher(x.detach()) if asks_teacher else 0))
+
+    def step(net, batch):
+        asks_teacher = module.global_step < 70 or module.global_step % 2
+        return net(batch, asks_teacher).sum(), 4 * WEIGHT * (6 + 6 * asks_teacher)
+
+    module = Module(Net())
+    check(time, module, step, [rows(4)] * 200)
+
+
+class Growing(Module):
+    """Its one weight is replaced by a larger one."""
+
+    def __init__(self):
+        super().__init__(linears(1), lambda net, batch: net(batch).sum())
+
+    def grow(self):
+        self.net[0].weight = nn.Parameter(torch.ones(160, 16))
+
+
+def test_a_weight_that_is_replaced_between_epochs(time):
+    class BetweenEpochs(Growing):
+        def on_train_epoch_end(self):
+            self.grow()
+
+    run = fit(BetweenEpochs(), [rows(4)] * 70, {"max_epochs": 2})
+    assert (run.summary.totals["flops"], run.warnings) == (70 * 3 * 4 * WEIGHT * (1 + 10), [])
+
+
+def test_a_weight_that_is_replaced_within_an_epoch_is_found_by_the_next_survey(time):
+    class WithinAnEpoch(Growing):
+        def on_train_batch_start(self, batch, index):
+            if index == 70:
+                self.grow()
+
+    run = fit(WithinAnEpoch(), [rows(4)] * 150)
+    assert step_flops(run)[121:] == [3 * 4 * WEIGHT * 10] * 29
+    (message,) = run.warnings
+    assert "are estimates" in message

@@ -10,7 +10,7 @@ from lightning_throughput.flops.predict.features import StepShape, View
 from lightning_throughput.flops.predict.formula import Sample
 from lightning_throughput.flops.predict.precisions import in_float32, most_usual_bits
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
-from lightning_throughput.flops.predict.schedule import Schedule
+from lightning_throughput.flops.predict.schedule import SURVEY_GAP, Schedule
 from lightning_throughput.flops.predict.strides import Convolution
 from lightning_throughput.flops.predict.total import Estimate, FlopTotal
 from lightning_throughput.flops.trace.observer import Observer
@@ -41,6 +41,7 @@ class Costs:
     ) -> None:
         self._layers, self._schedule, self._speedup, self._messages = layers, schedule, speedup, messages
         self._models: dict[int, CostModel] = {}  # by the fingerprint of the trainable weights
+        self._outdated: CostModel | None = None  # it went on pricing batches after its weights had changed
         self._total = FlopTotal()
         self._float32 = 0.0, 1.0
         self.bits: int | None = None  # of the operands of most FLOPs
@@ -56,6 +57,10 @@ class Costs:
                 del self._models[next(iter(self._models))]
             self._models[fingerprint] = CostModel(view, self._layers)
         return self._models[fingerprint]
+
+    def note_outdated(self, fingerprint: int) -> None:
+        """The weights have changed at some point since the last survey."""
+        self._outdated = self._models.get(fingerprint)
 
     def set_view(self, view: View) -> None:
         for model in self._models.values():
@@ -80,8 +85,12 @@ class Costs:
         convolutions = [Convolution(work.flops, work.extents) for work in works if work.convolution]
         sample = Sample(step, rows, convolutions, is_first=schedule.batches == 0)
         is_after_a_pause = schedule.batches - schedule.last_observed > _PAUSE
-        if is_after_a_pause and step.is_whole and not model.spread:
-            self._look_back(model.predict(model.view, step), rows.cost)
+        if self._outdated and step.is_whole:
+            first_unchecked = max(schedule.last_observed + 1, schedule.batches - SURVEY_GAP)
+            self._look_back(self._outdated.predict(model.view, step), rows.cost, first_unchecked)
+            self._outdated = None
+        elif is_after_a_pause and step.is_whole and not model.spread:
+            self._look_back(model.predict(model.view, step), rows.cost, schedule.last_observed + 1)
         is_new = model.learn(sample, is_after_a_pause)
         model.has_seen_documents |= observer.attention.packed and any(grid.is_packed for grid in grids)
         self._total.retry()
@@ -127,12 +136,12 @@ class Costs:
                 f"For exact ones, {_REMEDY}",
             )
 
-    def _look_back(self, expected: Prediction, observed: Cost) -> None:
-        """If a settled cost has changed unseen, some of the batches since the last observed one were mispriced."""
+    def _look_back(self, expected: Prediction, observed: Cost, first_unchecked: int) -> None:
+        """If a settled cost has changed unseen, some of the batches from `first_unchecked` on were mispriced."""
         if expected.cost is None or not expected.is_settled:
             return
         schedule, jump = self._schedule, observed.model - expected.cost.model
-        change, first_unchecked = schedule.pace.change, schedule.last_observed + 1
+        change = schedule.pace.change
         if change and change.is_slower == (jump > 0):
             self._total.correct(jump * (schedule.batches - max(change.since_batch, first_unchecked)))
         else:

@@ -71,6 +71,13 @@ class Predictor:
         self.costs.begin_another_run(messages)
         self.probing.attach()
 
+    def check_weights(self) -> bool:
+        """Returns whether they have changed. It is too slow for every step, but most models grow between epochs."""
+        has_changed = self._trainable.look_at_all()
+        if has_changed:
+            self._settled.clear()
+        return has_changed
+
     def start(self, parts: Sequence[Batch], may_observe: bool) -> None:
         if self._trainable.has_changed():
             self._settled.clear()
@@ -142,6 +149,10 @@ class Predictor:
 
     def _new_plan(self, parts: Sequence[Batch]) -> Plan:
         self.probing.attach()
+        if self.schedule.is_late_survey:
+            before = self._trainable.fingerprint
+            if self.check_weights():
+                self.costs.note_outdated(before)
         model = self.costs.model_for(self._trainable.fingerprint, self.probing.view)
         shapes, documents = self.batch_use.shapes(parts), self._documents
         # A step that fetches more as it goes is judged by the one before, since only its first batch is here yet.

@@ -10,7 +10,7 @@ _FIRST_LOOKS = 2  # they fall in the warm-up, and so cost no measured step
 _FIRST_CHECK, _LONGEST_GAP = 53, 4099
 # In a survey all layers are probed, and nothing is observed. They are frequent at first, since the first looks may
 # have agreed by chance in a model that does a random amount of work in its middle.
-_EARLY_SURVEYS, _SURVEY_GAP = (2, 3, 4, 5, 7, 11, 17, 29, 41), 61
+_EARLY_SURVEYS, SURVEY_GAP = (2, 3, 4, 5, 7, 11, 17, 29, 41), 61
 
 # So many observations are allowed whatever they cost, since without them there would be no FLOPs at all.
 _GUARANTEED_AT_FIRST, _GUARANTEED_IN_ALL, _BATCHES_TO_EARN_ONE = 12, 16, 100
@@ -42,6 +42,10 @@ class Schedule:
     @property
     def is_survey(self) -> bool:
         return self.batches == self._next_survey()
+
+    @property
+    def is_late_survey(self) -> bool:
+        return self.batches > _EARLY_SURVEYS[-1] and self.is_survey
 
     def is_due(self, is_needed: bool) -> bool:
         """`is_needed`: the cost model cannot speak for this batch."""
@@ -117,7 +121,7 @@ class Schedule:
     def _next_survey(self) -> int:
         if self.batches <= _EARLY_SURVEYS[-1]:
             return min(batch for batch in _EARLY_SURVEYS if batch >= self.batches)
-        return self.batches + _SURVEY_GAP - 1 - self.batches % _SURVEY_GAP
+        return self.batches + SURVEY_GAP - 1 - self.batches % SURVEY_GAP
 
     def _has_time_to_spare(self) -> bool:
         if self.observed >= _MOST_AT_FIRST + self.batches // _BATCHES_TO_EARN_ANOTHER:
