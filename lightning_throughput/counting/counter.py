@@ -140,9 +140,7 @@ class Counter:
             layout = reader.layouts.of(part.signature)
             fields += layout.fields
             batch_texts += reader.batch_texts(part, layout)
-            if layout.padded_sequence:
-                first_inputs = list(witness.first_inputs.values())
-                reader.sequences.learn(layout.padded_sequence, part.values, first_inputs, witness.packs_sequences)
+            reader.sequences.learn(layout.sequences, part.values, witness)
         reader.plan.learn(witness, fields, batch_texts, self._hints)
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids

@@ -9,7 +9,7 @@ from lightning_throughput.counting.frames import count_frames
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.names import AmbiguousError, Text, find_texts
 from lightning_throughput.counting.samples import ModelAxes, SampleRule, sample_rules
-from lightning_throughput.counting.sequences import PaddedSequence, find_padded_sequence
+from lightning_throughput.counting.sequences import PaddedSequence, propose_sequences
 from lightning_throughput.counting.witness import Witness
 from lightning_throughput.units import Counts
 
@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     has_media: bool
     is_time_first: bool
     example_index: Field | None  # its largest value tells the number of samples
-    padded_sequence: PaddedSequence | None
+    sequences: list[PaddedSequence]  # proposals
 
     def doubt(self, remedy: str = "") -> str:
         return (
@@ -70,6 +70,7 @@ class Layouts:
             texts, may_hold_tokens = find_texts(fields, self._hints), False
         except AmbiguousError:
             texts, may_hold_tokens = [], True
+        is_time_first = rule is not None and rule.axis == 1
         return Layout(
             fields,
             counts,
@@ -79,9 +80,9 @@ class Layouts:
             has_media=any(
                 field.kind == "float" and field.ndim > 2 and field.name != "inputs_embeds" for field in fields
             ),
-            is_time_first=rule is not None and rule.axis == 1,
+            is_time_first=is_time_first,
             example_index=rule.field_in(fields) if rule and rule.is_index else None,
-            padded_sequence=find_padded_sequence(fields),
+            sequences=propose_sequences(fields, is_time_first),
         )
 
     def _sample_rule(self, fields: list[Field]) -> SampleRule | None:

@@ -18,7 +18,7 @@ from lightning_throughput.counting.names import Text, texts_around
 from lightning_throughput.counting.reading import TOKEN_UNITS, LossRule, Reading
 from lightning_throughput.counting.received_frames import ReceivedFrames
 from lightning_throughput.counting.roles import Role
-from lightning_throughput.counting.sequences import SequenceEvidence
+from lightning_throughput.counting.sequence_choice import SequenceChoice
 from lightning_throughput.counting.snapshot import Wanted
 from lightning_throughput.counting.text import LabelsCopy, Source, TextCopy, copy_labels, copy_text
 from lightning_throughput.counting.token_plan import TokenPlan
@@ -38,7 +38,7 @@ class Reader:
     def __init__(self, hints: Hints) -> None:
         self.layouts = Layouts(hints)
         self.plan = TokenPlan()
-        self.sequences = SequenceEvidence()
+        self.sequences = SequenceChoice()
         self.frames = ReceivedFrames()
         self.always_keeps_ids = False  # attention keeps to documents, which a separator token may mark
         self.has_seen_media = False
@@ -68,7 +68,7 @@ class Reader:
             self._read_by_names(reading, parts, layouts, needs_ids)
         if not any(not text.is_target for text in reading.texts):
             for part, layout in zip(parts, layouts):
-                reading.sequences += self.sequences.read(wanted, layout.padded_sequence, part.values)
+                reading.sequences += self.sequences.read(wanted, layout.sequences, part.values)
         if reading.texts:
             reading.use_loss_rule(loss_rule or LossRule.BATCH_LABELS)
             reading.sums = [loss.copy_sum(wanted, one) for one in sums if self._scores_tokens(one, sums, reading.texts)]

@@ -1,99 +1,120 @@
-"""The padding of audio and other float sequences, from the lengths or the mask beside them."""
+"""Proposes which lengths or mask mark the padding of audio and other float sequences, and counts by one of them."""
 
+import math
 import re
+from collections.abc import Hashable, Iterator
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_throughput.counting import snapshot
-from lightning_throughput.counting.fields import Field
+from lightning_throughput.counting.fields import PLAIN_LIST, Field
 from lightning_throughput.counting.names import LENGTHS_NAME
 from lightning_throughput.units import Counts
 
 _MASK_NAME = re.compile(r"^((attention|attn|input|audio|wav|src|source|feature_attention)_)?mask$|pad\w*_mask$")
-_OF_THE_TARGET = re.compile("label|target|tgt|text|token|decoder")
-_SHORTEST_UNNAMED = 32  # below this, unnamed lengths cannot be told from class labels
+_OF_THE_TARGET = re.compile("label|target|tgt|text|token|decoder|^y($|_)")
+_MAX_PROPOSALS = 12
+
+
+class Marking(Enum):
+    MASK = auto()
+    INVERTED_MASK = auto()  # true on padding
+    LENGTHS = auto()
+    RELATIVE_LENGTHS = auto()  # as shares of the width
 
 
 class PaddedSequence(NamedTuple):
+    signal: Field
     marker: Field
-    kind: str  # "mask", "inverted mask", "lengths" or "relative lengths"
-    axes: tuple[int, ...]  # of the signal, one of which is time
+    marking: Marking
+    time_axes: tuple[int, ...]  # of the signal. One of them is time
+    is_named: bool  # the marker's name alone would make us believe it
+
+    @property
+    def key(self) -> Hashable:
+        """The same from batch to batch."""
+        return self.signal.pattern, self.marker.position, self.marker.name, self.marking
+
+    @property
+    def is_mask(self) -> bool:
+        return self.marking in (Marking.MASK, Marking.INVERTED_MASK)
+
+    @property
+    def widths(self) -> list[int]:
+        return [self.signal.shape[axis] for axis in self.time_axes]
+
+    def mask_in(self, values: list[Any]) -> Any:
+        """As [rows, width] of booleans."""
+        mask = values[self.marker.position].reshape(self.marker.shape[0], -1)
+        return mask > 0.5 if self.marker.kind == "float" else mask != 0
+
+    def marker_in(self, values: list[Any]) -> Any:
+        """A number for each row. A mask over audio samples is large, so it is reduced where it lies."""
+        if self.is_mask:
+            return self.mask_in(values).sum(-1)
+        marker = values[self.marker.position]
+        return np.array(marker) if self.marker.kind == PLAIN_LIST else marker
+
+    def lengths(self, marker: np.ndarray) -> np.ndarray:
+        if self.marking is Marking.INVERTED_MASK:
+            return self.widths[0] - marker
+        if self.marking is Marking.RELATIVE_LENGTHS and marker.max(initial=0) <= 1:
+            return np.rint(marker * max(self.widths))
+        return marker
 
 
-def find_padded_sequence(fields: list[Field]) -> PaddedSequence | None:
-    signal = next((field for field in fields if field.kind == "float" and 2 <= field.ndim <= 4), None)
-    if signal is None:
-        return None
-    rows, axes = signal.shape[0], signal.shape[1:]
-    others = [f for f in fields if f.is_array and f is not signal and not _OF_THE_TARGET.search(f.name)]
-    for field in others:
-        if _MASK_NAME.search(field.name) and field.ndim == 2 and field.shape[0] == rows and field.shape[1] in axes:
-            return PaddedSequence(field, "inverted mask" if "pad" in field.name else "mask", field.shape[1:])
-    for field in others:
-        if field.shape == (rows,) and LENGTHS_NAME.search(field.name):
-            return PaddedSequence(field, "lengths" if field.kind == "int" else "relative lengths", axes)
-    for field in others:
-        if field.shape == (rows,) and field.kind == "int" and not field.name and max(axes) >= _SHORTEST_UNNAMED:
-            return PaddedSequence(field, "lengths", axes)
-    return None
+def propose_sequences(fields: list[Field], is_time_first: bool) -> list[PaddedSequence]:
+    """The likeliest come first. The signal is the batch's first float tensor, or its largest."""
+    floats = [field for field in fields if field.kind == "float" and 2 <= field.ndim <= 5]
+    if not floats:
+        return []
+    proposals = []
+    for signal in dict.fromkeys([floats[0], max(floats, key=lambda field: math.prod(field.shape))]):
+        is_picture = signal.ndim == 4 and signal.shape[1] == 3
+        for marker in fields:
+            if marker is not signal:
+                found = _proposals(signal, marker, is_time_first, may_be_named=signal is floats[0] and signal.ndim < 5)
+                proposals += [proposal for proposal in found if proposal.is_named or not is_picture]
+    proposals.sort(key=lambda proposal: (not proposal.is_named, not proposal.is_mask))
+    return proposals[:_MAX_PROPOSALS]
+
+
+def may_be_of_the_input(marker: Field) -> bool:
+    return not _OF_THE_TARGET.search(marker.name)
+
+
+def _proposals(signal: Field, marker: Field, is_time_first: bool, may_be_named: bool) -> Iterator[PaddedSequence]:
+    rows = signal.shape[1 if is_time_first else 0]
+    time_axes = (0,) if is_time_first else tuple(range(1, 3 if signal.ndim == 5 else signal.ndim))
+    may_be_named = may_be_named and marker.is_array and may_be_of_the_input(marker)
+    if marker.shape == (rows,) and marker.kind in ("int", "float", PLAIN_LIST):
+        marking = Marking.RELATIVE_LENGTHS if marker.kind == "float" else Marking.LENGTHS
+        is_named = may_be_named and bool(LENGTHS_NAME.search(marker.name))
+        yield PaddedSequence(signal, marker, marking, time_axes, is_named)
+    elif (
+        marker.is_array and marker.ndim > 1 and marker.shape[0] == rows and math.prod(marker.shape[1:]) in marker.shape
+    ):
+        time_axes = tuple(axis for axis in time_axes if signal.shape[axis] == math.prod(marker.shape[1:]))
+        is_named = may_be_named and bool(_MASK_NAME.search(marker.name))
+        usual = Marking.INVERTED_MASK if "pad" in marker.name else Marking.MASK
+        for marking in (Marking.MASK, Marking.INVERTED_MASK) if time_axes else ():
+            yield PaddedSequence(signal, marker, marking, time_axes, is_named and marking is usual)
 
 
 class SequenceReading(NamedTuple):
     sequence: PaddedSequence
-    lengths: snapshot.Slot
+    marker: snapshot.Slot
     is_trimmed: bool  # the step cuts the batch to its longest row
 
 
-class SequenceEvidence:
-    """What observed steps have shown of whether the padding runs."""
-
-    def __init__(self) -> None:
-        self._is_trimmed = self._is_packed = False
-        self._unnamed_are_lengths: bool | None = None
-
-    def learn(
-        self, sequence: PaddedSequence, values: list[Any], first_inputs: list[tuple[int, ...]], is_packed: bool
-    ) -> None:
-        self._is_packed = is_packed
-        longest = int(_lengths(sequence, snapshot.read_now(_marker(sequence, values))).max())
-        if not sequence.marker.name:
-            # Class labels are int[rows] too, but their largest is not the length of an axis, batch after batch.
-            is_padded_to_longest = longest >= _SHORTEST_UNNAMED and longest in sequence.axes
-            self._unnamed_are_lengths = is_padded_to_longest and self._unnamed_are_lengths is not False
-        if longest not in sequence.axes:
-            self._is_trimmed = any(longest in shape[1:] for shape in first_inputs)
-
-    def read(
-        self, wanted: snapshot.Wanted, sequence: PaddedSequence | None, values: list[Any]
-    ) -> list[SequenceReading]:
-        if sequence is None or self._is_packed or not (sequence.marker.name or self._unnamed_are_lengths):
-            return []
-        return [SequenceReading(sequence, wanted.slot_for(_marker(sequence, values)), self._is_trimmed)]
-
-
 def count_time_steps(reading: SequenceReading) -> Counts:
-    lengths = _lengths(reading.sequence, reading.lengths.array)
+    lengths = reading.sequence.lengths(reading.marker.array)
     longest = int(lengths.max(initial=0))
-    widths = [size for size in reading.sequence.axes if size >= longest]
+    widths = [size for size in reading.sequence.widths if size >= longest]
     if not widths:
         return {}
     real = int(lengths.sum())
     positions = len(lengths) * (longest if reading.is_trimmed else min(widths))
     return {"time_steps": real, "padding_time_steps": positions - real}
-
-
-def _marker(sequence: PaddedSequence, values: list[Any]) -> Any:
-    """A mask over audio samples is large, so it is reduced where it lies."""
-    marker = values[sequence.marker.position]
-    if "mask" not in sequence.kind:
-        return marker
-    return (marker > 0.5 if sequence.marker.kind == "float" else marker).sum(-1)
-
-
-def _lengths(sequence: PaddedSequence, lengths: np.ndarray) -> np.ndarray:
-    if sequence.kind == "inverted mask":
-        return sequence.axes[0] - lengths
-    if sequence.kind == "relative lengths" and lengths.max(initial=0) <= 1:
-        return np.rint(lengths * max(sequence.axes))
-    return lengths
