@@ -136,7 +136,7 @@ class Counter:
         self._routines.forget()
         self._loss.learn_ignore_index(witness.operators.cross_entropies)
         for part in parts:
-            reader.layouts.learn(part.signature, witness)
+            reader.layouts.learn(part, witness)
             layout = reader.layouts.of(part.signature)
             fields += layout.fields
             batch_texts += reader.batch_texts(part, layout)

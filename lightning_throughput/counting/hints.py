@@ -20,11 +20,12 @@ def model_hints(model: torch.nn.Module, loaders: Sequence[Any], options: Options
     configs = [vars(module)["config"] for module in model.modules() if "config" in vars(module)]
     has_vocabulary = any(_setting(config, "vocab_size") is not None for config in configs)
     torch_loaders = [loader for loader in loaders if isinstance(loader, DataLoader)]
+    stated_sizes = [loader.batch_size or _setting(loader.batch_sampler, "batch_size") for loader in torch_loaders]
     return Hints(
         reads_text=has_vocabulary or options.pad_token_id is not None or bool(options.flops_per_token),
         encoder_decoder=any(_setting(config, "is_encoder_decoder") is True for config in configs),
         stacked=bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders),
-        batch_sizes=frozenset(loader.batch_size for loader in torch_loaders if loader.batch_size),
+        batch_sizes=frozenset(size for size in stated_sizes if type(size) is int and size > 0),
     )
 
 

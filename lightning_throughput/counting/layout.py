@@ -4,7 +4,8 @@ import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from lightning_throughput.counting.fields import Field, Signature, describe, fields_of, form_of
+from lightning_throughput.counting.end_to_end import rule_by_values
+from lightning_throughput.counting.fields import Batch, Field, Signature, describe, fields_of, form_of
 from lightning_throughput.counting.frames import count_frames
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.names import AmbiguousError, Text, find_texts
@@ -45,12 +46,13 @@ class Layouts:
         self._model_ignores_order = False
         self.of = lru_cache(maxsize=_CACHED_SHAPES)(self._find)
 
-    def learn(self, signature: Signature, witness: Witness) -> None:
-        fields = fields_of(signature)
+    def learn(self, batch: Batch, witness: Witness) -> None:
+        fields = fields_of(batch.signature)
         form = form_of(fields)
         is_square = any(field.ndim > 1 and field.shape[0] == field.shape[1] for field in fields[:2])
         if form not in self._witnessed_forms or not self._sample_rules.get(form):
-            self._sample_rules[form] = sample_rules(fields, self._hints, witness.axes)
+            by_values = rule_by_values(fields, batch.values, self._hints)
+            self._sample_rules[form] = sample_rules(fields, self._hints, witness.axes, by_values)
             self.of.cache_clear()
         if not is_square:  # which tells nothing of the axes
             self._witnessed_forms.add(form)

@@ -10,6 +10,7 @@ import torch
 
 from lightning_throughput._torch import operators
 from lightning_throughput.counting import loss
+from lightning_throughput.counting.end_to_end import first_column
 from lightning_throughput.counting.fields import Batch, Signature, fields_of
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.layout import Layout, Layouts
@@ -99,7 +100,8 @@ class Reader:
             if math.isnan(count):
                 reading.doubts[name] = layout.doubt()
         if layout.example_index:
-            reading.example_indices.append(self._wanted.slot_for(part.values[layout.example_index.position].max()))
+            index = first_column(part.values[layout.example_index.position])
+            reading.example_indices.append(self._wanted.slot_for(index.max()))
         self.has_seen_media = self.has_seen_media or layout.has_media
 
     def batch_texts(self, part: Batch, layout: Layout) -> list[Source]:

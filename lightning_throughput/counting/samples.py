@@ -53,10 +53,12 @@ class ModelAxes(NamedTuple):
         return (rows, length) in self.sequences or (length > 2 and (rows, length - 1) in self.sequences)
 
 
-def sample_rules(fields: list[Field], hints: Hints, axes: ModelAxes) -> list[SampleRule]:
+def sample_rules(
+    fields: list[Field], hints: Hints, axes: ModelAxes, by_values: SampleRule | None = None
+) -> list[SampleRule]:
     """The rules that fit all that is known, best first. There are none if the batch is ambiguous."""
     arrays = [field for field in fields if field.is_array and field.ndim]
-    if certain := _certain_rule(fields, arrays, hints):
+    if certain := _certain_rule(fields, arrays, hints) or by_values:
         return [certain]
     if arrays and axes.is_one_row(arrays[0]) and not hints.batch_sizes:
         return [SampleRule(arrays[0].pattern, is_one=True)]
