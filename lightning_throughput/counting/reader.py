@@ -28,7 +28,7 @@ from lightning_throughput.units import add_counts
 
 _TOKENS_REMEDY = ", or pad_token_id="
 _CUT_UNSEEN = (
-    "the model ran shorter rows than the batch's, and no nn.Embedding shows which ids it got. Return the count from "
+    "the model ran shorter rows than the batch's, and no embedding shows which ids it got. Return the count from "
     'the step, as {"loss": loss, "throughput": {"tokens": n}}'
 )
 
