@@ -22,7 +22,7 @@ from lightning_throughput.counting.reader import Reader
 from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
-from lightning_throughput.counting.text import copy_text
+from lightning_throughput.counting.text import read_text_now
 from lightning_throughput.counting.witness import ObservedOperators, Witness
 from lightning_throughput.options import Options
 from lightning_throughput.probes.probes import Probes
@@ -55,10 +55,7 @@ class Counter:
             layout = self._reader.layouts.of(part.signature)
             if may_wait or (layout.names_documents and all(getattr(value, "is_cpu", True) for value in part.values)):
                 for source in self._reader.batch_texts(part, layout):
-                    wanted = snapshot.Wanted()
-                    text = copy_text(wanted, source.rows, source.width, None, [source], needs_ids=False)
-                    for slot, value in zip(wanted.slots, wanted.values):
-                        slot.array = snapshot.read_now(value)
+                    text = read_text_now(source, with_ids=False)
                     if text.mask_kind != "unsure" and read_grid(text, None, self._padding).is_packed:
                         return True
         return False
@@ -142,6 +139,7 @@ class Counter:
             batch_texts += reader.batch_texts(part, layout)
             reader.sequences.learn(layout.sequences, part.values, witness)
         reader.plan.learn(witness, fields, batch_texts, self._hints)
+        reader.check_masks(batch_texts, ids_calls(witness.calls))
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers

@@ -7,6 +7,8 @@ import numpy as np
 from lightning_throughput.counting.padding import PaddingFinder, Targets
 from lightning_throughput.counting.text import TextCopy
 
+_LAST_FIRST_POSITION = 2  # RoBERTa counts from just past its pad id
+
 
 class Grid(NamedTuple):
     """One call's token positions, with the rows first."""
@@ -35,9 +37,9 @@ def read_grid(text: TextCopy, targets: Targets | None, padding: PaddingFinder) -
     ids = None if text.ids is None else text.ids.array
     if not text.rows * text.width:
         return Grid(text.rows, text.width, is_target=text.is_target)
-    real, starts = _read_mask(text, ids)
+    real, starts = read_mask(text, ids)
     if text.documents is not None:
-        starts, real_by_documents = _read_documents(text, ids, padding)
+        starts, real_by_documents = _read_documents(text, ids, real, padding)
         real = real_by_documents if real is None else real
     if ids is not None and text.mask_kind == "square":
         real = _both(real, padding.by_pad_token_id(ids))
@@ -57,7 +59,7 @@ def _both(first: np.ndarray | None, second: np.ndarray | None) -> np.ndarray | N
     return first & second
 
 
-def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | None, np.ndarray | None]:
+def read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | None, np.ndarray | None]:
     """Which tokens are real, as 0 and 1, and the starts of documents if the mask marks them."""
     if text.mask is None:
         return None, None
@@ -67,7 +69,7 @@ def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | Non
     if text.mask_kind == "square":
         assert text.sees_previous is not None
         sees_previous = _allowed(text.sees_previous.array, mask)
-        return _allowed(mask, mask), _with_first_column(~sees_previous)
+        return _allowed(mask, mask), _with_first_column(~sees_previous) if sees_previous.any() else None
     if text.mask_kind == "inverted":
         return mask == 0, None
     if mask.dtype.kind == "f":
@@ -77,7 +79,7 @@ def _read_mask(text: TextCopy, ids: np.ndarray | None) -> tuple[np.ndarray | Non
             raise NotAMaskError
         if text.mask_kind == "optional":
             return None, None
-        return mask != 0, _with_first_column(mask[:, 1:] != mask[:, :-1])
+        return mask != 0, _with_first_column(mask[:, 1:] > mask[:, :-1])
     return (mask if text.mask_kind == "plain" else _either_way(mask != 0, ids)), None
 
 
@@ -104,7 +106,7 @@ def _with_first_column(breaks: np.ndarray) -> np.ndarray:
 
 
 def _read_documents(
-    text: TextCopy, ids: np.ndarray | None, padding: PaddingFinder
+    text: TextCopy, ids: np.ndarray | None, real: np.ndarray | None, padding: PaddingFinder
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The starts of documents, and which tokens are real if the same field shows padding."""
     assert text.documents
@@ -118,8 +120,18 @@ def _read_documents(
         documents = documents.max(0)
         starts = _with_first_column(documents[:, 1:] == 0)
     else:
-        starts = _with_first_column(documents[:, 1:] <= documents[:, :-1])
+        starts = _with_first_column(_restarts(documents, real))
     return starts, padding.by_positions(documents, ids)
+
+
+def _restarts(positions: np.ndarray, real: np.ndarray | None) -> np.ndarray:
+    """For all columns but the first. Positions that mostly go back to elsewhere are shuffled or shared."""
+    later = positions[:, 1:]
+    goes_back = later <= positions[:, :-1]
+    if real is not None:
+        goes_back &= real[:, 1:] != 0
+    restarts = goes_back & (later <= _LAST_FIRST_POSITION)
+    return restarts if 2 * np.count_nonzero(restarts) >= np.count_nonzero(goes_back) else np.zeros_like(restarts)
 
 
 def _read_boundaries(text: TextCopy, boundaries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

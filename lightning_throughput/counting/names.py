@@ -33,8 +33,9 @@ class Text(NamedTuple):
     width: int
     ids: Field | None = None
     mask: Field | None = None
-    # "plain", which may also number documents; "inverted"; "either" of the two; "square"; "lengths"; or "unsure",
-    # where only its place suggests a mask. That becomes "optional" once the model has shown that these are tokens
+    # "plain", which may also number documents; "inverted"; "either" of the two; "square"; "inverted square";
+    # "lengths"; or "unsure", where only its place suggests a mask. That becomes "optional" once the model has shown
+    # that these are tokens
     mask_kind: str = ""
     documents: Field | None = None
     documents_kind: str = ""  # "positions", "boundaries" or "ids"

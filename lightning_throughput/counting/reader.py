@@ -14,6 +14,7 @@ from lightning_throughput.counting.end_to_end import first_column
 from lightning_throughput.counting.fields import Batch, Signature, fields_of
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.layout import Layout, Layouts
+from lightning_throughput.counting.mask_checks import MaskChecks
 from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.names import Text, texts_around
 from lightning_throughput.counting.reading import TOKEN_UNITS, LossRule, Reading
@@ -26,6 +27,7 @@ from lightning_throughput.counting.token_plan import TokenPlan
 from lightning_throughput.counting.witness import is_one_of
 from lightning_throughput.units import add_counts
 
+_MOST_CHECKED_MASKS = 4
 _TOKENS_REMEDY = ", or pad_token_id="
 _CUT_UNSEEN = (
     "the model ran shorter rows than the batch's, and no embedding shows which ids it got. Return the count from "
@@ -44,6 +46,7 @@ class Reader:
         self.always_keeps_ids = False  # attention keeps to documents, which a separator token may mark
         self.has_seen_media = False
         self._hints = hints
+        self._batch_masks, self._call_masks = MaskChecks(), MaskChecks()
         self._wanted = Wanted()
         self._texts_in_call = lru_cache(maxsize=512)(self._find_texts_in_call)
 
@@ -92,6 +95,14 @@ class Reader:
         self._wanted = Wanted()
         return reading, wanted
 
+    def check_masks(self, batch_texts: list[Source], calls: list[IdsCall]) -> None:
+        """Of an observed step."""
+        for source in batch_texts[:_MOST_CHECKED_MASKS]:
+            self._batch_masks.learn(source)
+        for call, _ in self.plan.calls_to_count(calls)[:_MOST_CHECKED_MASKS]:
+            for source in self._sources_in_call(call)[:1]:
+                self._call_masks.learn(source)
+
     def _read_shapes(self, reading: Reading, part: Batch, layout: Layout) -> None:
         add_counts(reading.counts, layout.counts)
         if "frames" in layout.counts:
@@ -110,7 +121,7 @@ class Reader:
             if not text.is_named and plan.roles and not plan.may_have_labels:
                 text = text._replace(labels=None)
             if text.is_named or plan.roles or not plan.embeds_other_things:
-                sources.append(Source(text, part.values, layout.is_time_first))
+                sources.append(Source(self._batch_masks.corrected(text), part.values, layout.is_time_first))
         return sources
 
     def _read_by_names(self, reading: Reading, parts: Sequence[Batch], layouts: list[Layout], needs_ids: bool) -> None:
@@ -176,7 +187,7 @@ class Reader:
                 position = _position_of(call.ids, values)
                 if position is not None:
                     texts = self._texts_in_call(signature, position)
-                    return [Source(text, values, self.plan.is_time_first) for text in texts]
+                    return [Source(self._call_masks.corrected(text), values, self.plan.is_time_first) for text in texts]
         return []
 
     def _find_texts_in_call(self, signature: Signature, position: int) -> list[Text]:

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.names import Text
 from lightning_throughput.counting.padding import Targets
-from lightning_throughput.counting.snapshot import Slot, Wanted
+from lightning_throughput.counting.snapshot import Slot, Wanted, read_now
 
 
 class Source(NamedTuple):
@@ -72,18 +72,28 @@ def copy_text(
     return copy
 
 
+def read_text_now(source: Source, with_ids: bool) -> TextCopy:
+    """This waits for the device."""
+    wanted = Wanted()
+    ids = source.grid_of(source.text.ids) if with_ids and source.text.ids else None
+    text = copy_text(wanted, source.rows, source.width, ids, [source], needs_ids=with_ids)
+    for slot, value in zip(wanted.slots, wanted.values):
+        slot.array = read_now(value)
+    return text
+
+
 def _with_mask(wanted: Wanted, copy: TextCopy, source: Source, field: Field, columns: slice | None) -> TextCopy:
     kind, mask = source.text.mask_kind, source.values[field.position]
-    if kind == "square":
+    if kind in ("square", "inverted square"):
         square = mask[:, 0] if field.ndim == 4 else mask
         if columns:
             square = square[:, columns, columns]
-        repeated = [0] * copy.rows if len(square) < copy.rows else slice(None)  # one mask may serve all rows
-        return copy._replace(
-            mask=wanted.slot_for(square.diagonal(0, -2, -1)[repeated]),
-            mask_kind=kind,
-            sees_previous=wanted.slot_for(square.diagonal(-1, -2, -1)[repeated]),
-        )
+        # One mask may serve all rows, or each row may have one for each head.
+        rows = [0] * copy.rows if len(square) < copy.rows else slice(None, None, len(square) // max(copy.rows, 1))
+        own, previous = (square.diagonal(offset, -2, -1)[rows] for offset in (0, -1))
+        if kind == "inverted square":
+            own, previous = own == 0, previous == 0
+        return copy._replace(mask=wanted.slot_for(own), mask_kind="square", sees_previous=wanted.slot_for(previous))
     if kind == "lengths":
         if field.shape != (copy.rows,) and np.prod(field.shape) != copy.rows:
             return copy
