@@ -92,7 +92,8 @@ def _possible_lengths(proposal: PaddedSequence, values: list[Any]) -> np.ndarray
 
 def _holds_real_numbers(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.layout is torch.strided and not value.is_complex() and value.numel() > 0
+        is_float8 = value.is_floating_point() and value.itemsize == 1  # for which torch has few operators
+        return value.layout is torch.strided and not (value.is_complex() or is_float8) and value.numel() > 0
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biuf" and value.size > 0
     return bool(value) and all(type(item) is int for item in value)

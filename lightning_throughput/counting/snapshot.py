@@ -33,8 +33,8 @@ class Wanted:
 
 def take(value: torch.Tensor | np.ndarray) -> Snapshot:
     if type(value) is not torch.Tensor:
-        if isinstance(value, np.ndarray):
-            return value.copy()
+        if isinstance(value, (np.ndarray, np.generic)):
+            return np.array(value)
         value = _plain(value)
     if value.requires_grad:
         value = value.detach()

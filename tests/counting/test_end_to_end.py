@@ -32,5 +32,9 @@ def test_an_index_in_front_of_coordinates_that_the_loader_bears_out(options):
     assert samples((POINTS, torch.column_stack([INDEX, torch.randint(9, (12, 3))])), **options) == 3
 
 
+def test_an_index_in_numpy():
+    assert samples((POINTS, INDEX.numpy()), batch_size=3) == 3
+
+
 def test_sorted_class_labels_are_no_index():
     assert samples((POINTS, INDEX)) == 12

@@ -72,6 +72,7 @@ NO_PADDING = {
     "seconds": {"x": NOISE, "length": torch.tensor([2.5, 1.25, 9.0, 4.0])},
     "lists that are no lengths": {"x": SIGNAL, "words": [[1], [1, 2], [], [3]], "files": list("abcd")},
     "a sparse matrix": {"x": SIGNAL, "neighbours": torch.eye(4).to_sparse()},
+    "float8": {"x": SIGNAL, "latents": torch.ones(4, 50, 16).to(torch.float8_e4m3fn), "sizes": CLASSES},
     "complex numbers": {"x": SIGNAL, "phases": torch.randn(4, 50, dtype=torch.cfloat)},
 }
 
