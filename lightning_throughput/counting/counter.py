@@ -131,7 +131,7 @@ class Counter:
     def _learn(self, witness: Witness, parts: Sequence[Batch], probes: Probes) -> None:
         reader, fields, batch_texts = self._reader, [], []
         self._routines.forget()
-        self._loss.learn_ignore_index(witness.operators.cross_entropies)
+        self._loss.learn_ignore_index(witness)
         for part in parts:
             reader.layouts.learn(part, witness)
             layout = reader.layouts.of(part.signature)

@@ -1,7 +1,6 @@
-"""Chooses how to count loss tokens, by checking each way against the gradient that an observed step's head received."""
+"""Chooses how to count loss tokens, by checking each way against an observed step's gradient, or its cross-entropy."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from lightning_throughput.counting.grid import Grid
 from lightning_throughput.counting.head import HeadCall, gradients_of
 from lightning_throughput.counting.reading import LossRule, Reading, count_loss_tokens
 from lightning_throughput.counting.token_plan import TokenPlan
-from lightning_throughput.counting.witness import CrossEntropy, Witness
+from lightning_throughput.counting.witness import Witness
 from lightning_throughput.probes.layers import Layer
 
 _TORCHS_IGNORE_INDEX = -100
@@ -29,8 +28,11 @@ class LossRuleChoice:
         self.ignore_index = ignore_index  # of labels that are read by their names
         self._agreed: list[LossRule] | None = None  # None until a step has given evidence
 
-    def learn_ignore_index(self, losses: Sequence[CrossEntropy]) -> None:
+    def learn_ignore_index(self, witness: Witness) -> None:
         """torch's default says nothing, since the step may have changed the labels to suit it."""
+        losses = list(witness.operators.cross_entropies)
+        if witness.may_score_vocabulary():  # any other loss is then a side task, with labels of its own
+            losses = [loss for loss in losses if witness.is_vocabulary(loss.classes)]
         ignored = {loss.ignore_index for loss in losses}
         if len(ignored) == 1 and ignored != {_TORCHS_IGNORE_INDEX}:
             self.ignore_index = ignored.pop()

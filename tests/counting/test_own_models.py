@@ -63,6 +63,17 @@ def test_unnamed_labels_of_a_loss_that_shows_neither_head_nor_targets():
     assert counts(Recurrent(), lambda net, batch: step(net, list(batch.values())), batch) == (3, 36, 0, 36, None)
 
 
+def test_a_side_tasks_ignored_label_is_not_the_texts():
+    def step(net, batch):
+        hidden = net.rnn(net.words(batch["input_ids"]))[0]
+        fused = (hidden @ net.words.weight.T * F.one_hot(batch["labels"].clamp(min=0), 100)).sum()
+        return fused + F.cross_entropy(net.out(hidden[:, 0]), torch.tensor([1, 2, -1]), ignore_index=-1)
+
+    ids = rows(12, 5, 3)
+    batch = {"input_ids": ids, "labels": (ids - 1).masked_fill(ids == 0, -100)}
+    assert counts(Recurrent(), step, batch)[3] == 20
+
+
 @pytest.mark.parametrize("other_ids", [torch.tensor([1]), ints(3), ints(3, 1), torch.arange(100)])
 @pytest.mark.parametrize("comes_first", [False, True])
 def test_an_embedding_that_also_looks_up_what_are_no_tokens(other_ids, comes_first):
