@@ -16,7 +16,7 @@ from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.loss_rule import LossRuleChoice
 from lightning_throughput.counting.mask_copies import MaskCopies
-from lightning_throughput.counting.model_calls import IdsTap, TappedCall, ids_calls
+from lightning_throughput.counting.model_calls import IdsCall, IdsTap, TappedCall, ids_calls
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.reader import Reader
 from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
@@ -92,12 +92,13 @@ class Counter:
         witness = self.tap
         assert isinstance(witness, Witness)
         witness.operators = operators
-        self._learn(witness, parts, probes)
+        calls = ids_calls(witness.calls)
+        self._learn(witness, calls, parts, probes)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
         if self.trained_embeddings and not self._reader.plan.roles:
             return self.end_skipped(parts), []
-        pending = Pending.of(*self._reader.read(parts, ids_calls(witness.calls), sums, loss_rule=None))
+        pending = Pending.of(*self._reader.read(parts, calls, sums, loss_rule=None))
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._loss.ignore_index).grids
         if grids:
@@ -128,7 +129,7 @@ class Counter:
     ) -> tuple[Reading, snapshot.Wanted]:
         return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
 
-    def _learn(self, witness: Witness, parts: Sequence[Batch], probes: Probes) -> None:
+    def _learn(self, witness: Witness, calls: list[IdsCall], parts: Sequence[Batch], probes: Probes) -> None:
         reader, fields, batch_texts = self._reader, [], []
         self._routines.forget()
         self._loss.learn_ignore_index(witness)
@@ -138,8 +139,8 @@ class Counter:
             fields += layout.fields
             batch_texts += reader.batch_texts(part, layout)
             reader.sequences.learn(layout.sequences, part.values, witness)
-        reader.plan.learn(witness, fields, batch_texts, self._hints)
-        reader.check_masks(batch_texts, ids_calls(witness.calls))
+        reader.plan.learn(calls, witness, fields, batch_texts, self._hints)
+        reader.check_masks(batch_texts, calls)
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lightning_throughput.counting.names import HIGHEST_FIRST_POSITION
 from lightning_throughput.counting.padding import PaddingFinder, Targets
 from lightning_throughput.counting.text import TextCopy
-
-_LAST_FIRST_POSITION = 2  # RoBERTa counts from just past its pad id
 
 
 class Grid(NamedTuple):
@@ -130,7 +129,7 @@ def _restarts(positions: np.ndarray, real: np.ndarray | None) -> np.ndarray:
     goes_back = later <= positions[:, :-1]
     if real is not None:
         goes_back &= real[:, 1:] != 0
-    restarts = goes_back & (later <= _LAST_FIRST_POSITION)
+    restarts = goes_back & (later <= HIGHEST_FIRST_POSITION)
     return restarts if 2 * np.count_nonzero(restarts) >= np.count_nonzero(goes_back) else np.zeros_like(restarts)
 
 

@@ -16,7 +16,7 @@ class HeadCall:
 
     def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
         self.layer, self.order = layer, order
-        self.positions, self.classes = math.prod(logits.shape[:-1]), logits.shape[-1]
+        self.positions = math.prod(logits.shape[:-1])
         self.may_underflow = logits.dtype is torch.float16  # at a position that is already learnt
         self.gets_gradient: torch.Tensor | None = None  # for each position, once backward has run
         self.error: Exception | None = None

@@ -11,6 +11,7 @@ from lightning_throughput.counting.fields import IDS_NAME, Field
 from lightning_throughput.counting.hints import Hints
 
 LENGTHS_NAME = re.compile(r"(^|_)(seq)?len(s|gths?)?$")
+HIGHEST_FIRST_POSITION = 2  # most models count from 0, and RoBERTa from just past its pad id
 
 _MASKS = ("attention_mask", "attn_mask", "input_mask", "source_mask", "mask")
 _INVERTED_MASKS = ("padding_mask", "key_padding_mask", "src_key_padding_mask", "pad_mask")

@@ -103,12 +103,13 @@ def _is_padded_so(signal: Any, axis: int, lengths: np.ndarray) -> bool:
     """Whether each row ends, or begins, in as many frames of one value as it is said to have padding."""
     if type(signal) is not torch.Tensor or not _holds_real_numbers(signal):
         return False
+    padding = signal.shape[axis] - lengths
+    if padding.min() < 0 or padding.max() < 2:
+        return False
     frames = signal.detach().movedim(axis, 1)
     if frames.ndim > 2:
         frames = frames.amax(list(range(2, frames.ndim)))
-    frames, padding = frames.nan_to_num(), frames.shape[1] - lengths
-    if padding.min() < 0 or padding.max() < 2:
-        return False
+    frames = frames.nan_to_num()
     for from_the_edge in (frames.flip(1), frames):
         differs = from_the_edge != from_the_edge[:, :1]
         runs = snapshot.read_now(torch.where(differs.any(1), differs.byte().argmax(1), frames.shape[1]))

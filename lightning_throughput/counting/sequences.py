@@ -48,6 +48,8 @@ class PaddedSequence(NamedTuple):
     def mask_in(self, values: list[Any]) -> Any:
         """As [rows, width] of booleans."""
         mask = values[self.marker.position].reshape(self.marker.shape[0], -1)
+        if self.marker.kind == "bool":
+            return mask
         return mask > 0.5 if self.marker.kind == "float" else mask != 0
 
     def marker_in(self, values: list[Any]) -> Any:

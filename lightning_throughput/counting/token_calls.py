@@ -8,6 +8,7 @@ from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.model_calls import WIDEST_TUPLE, IdsCall
+from lightning_throughput.counting.names import HIGHEST_FIRST_POSITION
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness, is_one_of
 
@@ -21,7 +22,7 @@ def is_auxiliary(call: IdsCall) -> bool:
     if NOT_TOKENS.search(call.layer.name.rpartition(".")[2]) or "Position" in type(call.layer.module).__name__:
         return True
     ids = snapshot.read_now(call.ids)
-    if ids.size < 2 or ids.min() > 2:  # positions count from 0, or from just past the pad id
+    if ids.size < 2 or ids.min() > HIGHEST_FIRST_POSITION:
         return False
     counts_up = any(size > 1 and (np.diff(ids, axis=axis) == 1).all() for axis, size in enumerate(ids.shape))
     return counts_up and not re.search("tok|word|wte", call.layer.name)

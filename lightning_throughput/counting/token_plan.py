@@ -11,7 +11,7 @@ from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.embeddings import Embedding
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.model_calls import IdsCall, ids_calls
+from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.roles import Role, roles_of
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.token_calls import holds_tokens, is_auxiliary, may_hold_tokens
@@ -39,8 +39,9 @@ class TokenPlan:
     drops_last_column: bool = False  # of ids that reach no embedding, as when they are made one-hot
     cuts_unseen_ids: bool = False  # by more than that
 
-    def learn(self, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> None:
-        all_calls = ids_calls(witness.calls)
+    def learn(
+        self, all_calls: list[IdsCall], witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints
+    ) -> None:
         calls = [call for call in all_calls if not is_auxiliary(call)]
         tokens = [call for call in calls if holds_tokens(call, witness, fields, batch_texts, hints)]
         if not tokens:
