@@ -20,6 +20,7 @@ from lightning_throughput.counting.model_calls import IdsCall, IdsTap, TappedCal
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.reader import Reader
 from lightning_throughput.counting.reading import Counted, LossRule, Reading, add_up
+from lightning_throughput.counting.roles import Role
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
 from lightning_throughput.counting.text import read_text_now
@@ -138,8 +139,10 @@ class Counter:
             layout = reader.layouts.of(part.signature)
             fields += layout.fields
             batch_texts += reader.batch_texts(part, layout)
-            reader.sequences.learn(layout.sequences, part.values, witness)
         reader.plan.learn(calls, witness, fields, batch_texts, self._hints)
+        if all(role is Role.TARGET for _, role in reader.plan.calls_to_count(calls)):  # or else tokens show the padding
+            for part in parts:
+                reader.sequences.learn(reader.layouts.of(part.signature).sequences, part.values, witness)
         reader.check_masks(batch_texts, calls)
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids

@@ -96,8 +96,12 @@ def _either_way(mask: np.ndarray, ids: np.ndarray | None) -> np.ndarray | None:
     if np.ptp(ids[mask]) == 0:
         return ~mask
     # It hides ids that differ. Padding may hold anything, but not where it could as well be a prompt, or the future.
-    is_causal = np.array_equal(mask, np.tri(len(mask), dtype=bool))
-    return mask if mask[:, 0].all() and not is_causal else None
+    return mask if mask[:, 0].all() and not is_triangle(mask) else None
+
+
+def is_triangle(mask: np.ndarray) -> bool:
+    """As a causal mask is."""
+    return np.array_equal(mask, np.tri(len(mask), dtype=bool))
 
 
 def _with_first_column(breaks: np.ndarray) -> np.ndarray:

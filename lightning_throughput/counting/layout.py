@@ -1,7 +1,7 @@
 """What a batch's names and shapes say of it. No value is read, so the result is cached by shape."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from lightning_throughput.counting.end_to_end import rule_by_values
@@ -51,7 +51,7 @@ class Layouts:
         form = form_of(fields)
         is_square = any(field.ndim > 1 and field.shape[0] == field.shape[1] for field in fields[:2])
         if form not in self._witnessed_forms or not self._sample_rules.get(form):
-            by_values = rule_by_values(fields, batch.values, self._hints)
+            by_values = partial(rule_by_values, fields, batch.values, self._hints)
             self._sample_rules[form] = sample_rules(fields, self._hints, witness.axes, by_values)
             self.of.cache_clear()
         if not is_square:  # which tells nothing of the axes

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lightning_throughput.counting.grid import read_mask
+from lightning_throughput.counting.grid import is_triangle, read_mask
 from lightning_throughput.counting.names import Text
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.text import Source, read_text_now
@@ -54,9 +54,7 @@ def _is_reversed(kept_ids: np.ndarray, is_usual_mask: bool) -> bool:
 
 def _is_causal(is_real: np.ndarray) -> bool:
     """One of [width, width] passes for padding if the batch has as many rows."""
-    triangle = np.tri(len(is_real), dtype=bool)
-    is_triangle = np.array_equal(is_real, triangle) or np.array_equal(~is_real, triangle)
-    return is_triangle and len(is_real) >= _SMALLEST_TELLING_TRIANGLE
+    return len(is_real) >= _SMALLEST_TELLING_TRIANGLE and (is_triangle(is_real) or is_triangle(~is_real))
 
 
 def _is_padded_otherwise(ids: np.ndarray, is_real: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """How many examples a batch holds. Its shapes propose several answers, and the evidence chooses among them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lightning_throughput.counting.fields import IDS_NAME, ITEMS, STATED_SIZE, VIDEO_NAME, Field, Path
@@ -54,11 +54,11 @@ class ModelAxes(NamedTuple):
 
 
 def sample_rules(
-    fields: list[Field], hints: Hints, axes: ModelAxes, by_values: SampleRule | None = None
+    fields: list[Field], hints: Hints, axes: ModelAxes, by_values: Callable[[], SampleRule | None] = lambda: None
 ) -> list[SampleRule]:
     """The rules that fit all that is known, best first. There are none if the batch is ambiguous."""
     arrays = [field for field in fields if field.is_array and field.ndim]
-    if certain := _certain_rule(fields, arrays, hints) or by_values:
+    if certain := _certain_rule(fields, arrays, hints) or by_values():
         return [certain]
     if arrays and axes.is_one_row(arrays[0]) and not hints.batch_sizes:
         return [SampleRule(arrays[0].pattern, is_one=True)]

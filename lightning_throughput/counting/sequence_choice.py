@@ -1,5 +1,6 @@
 """Chooses what marks a float sequence's padding, by the values of observed batches and by what the model ran."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from enum import Enum, auto
 from typing import Any
@@ -26,16 +27,17 @@ class SequenceChoice:
     def __init__(self) -> None:
         self._time_axes: dict[Hashable, int] = {}  # of the proposals that a signal's own padding has confirmed
         self._spans_width: dict[Hashable, bool] = {}  # the longest row was as long as an axis, in every observed batch
-        self._impossible: set[Hashable] = set()
+        self._verdicts: Counter[Hashable] = Counter()  # observed batches that it could describe, less the others
+        self._ruled_out: set[Hashable] = set()
         self._padding = _Padding.RUNS
 
     def learn(self, proposals: list[PaddedSequence], values: list[Any], witness: Witness) -> None:
         """This waits for the device."""
         for proposal in proposals:
-            if proposal.key not in self._impossible and proposal.key not in self._time_axes:
+            if proposal.key not in self._ruled_out and proposal.key not in self._time_axes:
                 self._check(proposal, values)
         if chosen := self._choose(proposals):
-            lengths = chosen.lengths(snapshot.read_now(chosen.marker_in(values)))
+            lengths = chosen.lengths(snapshot.read_now(chosen.marker_in(values))).clip(max=max(chosen.widths))
             self._padding = _what_ran(chosen, lengths, witness) or self._padding
 
     def read(
@@ -51,7 +53,7 @@ class SequenceChoice:
         for proposal in proposals:
             if proposal.key in self._time_axes:
                 return proposal._replace(time_axes=(self._time_axes[proposal.key],))
-        possible = [proposal for proposal in proposals if proposal.key not in self._impossible]
+        possible = [one for one in proposals if one.key not in self._ruled_out and self._verdicts[one.key] >= 0]
         spanning = [proposal for proposal in possible if self._spans_width.get(proposal.key)]
         named = [proposal for proposal in possible if proposal.is_named]
         return next(iter([one for one in spanning if one.is_named] or spanning or named), None)
@@ -59,15 +61,25 @@ class SequenceChoice:
     def _check(self, proposal: PaddedSequence, values: list[Any]) -> None:
         lengths = _possible_lengths(proposal, values)
         if lengths is None:
-            self._impossible.add(proposal.key)
+            self._doubt(proposal)
             return
         for axis in proposal.time_axes:
             if _is_padded_so(values[proposal.signal.position], axis, lengths):
                 self._time_axes[proposal.key] = axis
         longest = lengths.max()
+        if longest > max(proposal.widths):
+            self._doubt(proposal)
+            return
+        self._verdicts[proposal.key] += 1
         is_telling = proposal.is_named or (longest >= _SHORTEST_UNNAMED and _could_be_nothing_else(proposal))
         spans_width = bool(is_telling and lengths.min() > 0 and longest in proposal.widths)
         self._spans_width[proposal.key] = spans_width and self._spans_width.get(proposal.key, True)
+
+    def _doubt(self, proposal: PaddedSequence) -> None:
+        """One odd batch does not outweigh a plain name."""
+        self._verdicts[proposal.key] -= 1
+        if not proposal.is_named:
+            self._ruled_out.add(proposal.key)
 
 
 def _could_be_nothing_else(proposal: PaddedSequence) -> bool:
@@ -79,7 +91,7 @@ def _possible_lengths(proposal: PaddedSequence, values: list[Any]) -> np.ndarray
     if not _holds_real_numbers(values[proposal.marker.position]):
         return None
     lengths = proposal.lengths(snapshot.read_now(proposal.marker_in(values)))
-    if (lengths % 1).any() or lengths.min() < 0 or not 0 < lengths.max() <= max(proposal.widths):
+    if (lengths % 1).any() or lengths.min() < 0 or not lengths.max() > 0:
         return None
     if proposal.is_mask:
         mask = proposal.mask_in(values)
@@ -103,8 +115,8 @@ def _is_padded_so(signal: Any, axis: int, lengths: np.ndarray) -> bool:
     """Whether each row ends, or begins, in as many frames of one value as it is said to have padding."""
     if type(signal) is not torch.Tensor or not _holds_real_numbers(signal):
         return False
-    padding = signal.shape[axis] - lengths
-    if padding.min() < 0 or padding.max() < 2:
+    padding = (signal.shape[axis] - lengths).clip(min=0)  # a row that is said to be longer has been cropped
+    if padding.max() < 2:
         return False
     frames = signal.detach().movedim(axis, 1)
     if frames.ndim > 2:
@@ -123,7 +135,7 @@ def _what_ran(sequence: PaddedSequence, lengths: np.ndarray, witness: Witness) -
     if witness.packs_sequences:
         return _Padding.IS_DROPPED
     shapes, longest = list(witness.first_inputs.values()), int(lengths.max())
-    if lengths.min() < max(sequence.widths) and any(_is_unpadded(shape, lengths) for shape in shapes):
+    if any(_is_unpadded(shape, lengths) for shape in shapes):
         return _Padding.IS_DROPPED
     if sequence.signal.shape in shapes:
         return None if longest in sequence.widths else _Padding.RUNS

@@ -113,6 +113,8 @@ class SequenceReading(NamedTuple):
 
 def count_time_steps(reading: SequenceReading) -> Counts:
     lengths = reading.sequence.lengths(reading.marker.array)
+    if len(reading.sequence.time_axes) == 1:  # a collator may crop a row, and leave its length as it was
+        lengths = lengths.clip(max=reading.sequence.widths[0])
     longest = int(lengths.max(initial=0))
     widths = [size for size in reading.sequence.widths if size >= longest]
     if not widths:

@@ -91,3 +91,22 @@ def test_only_the_padding_that_is_left_after_trimming_counts():
 )
 def test_padding_that_the_model_never_gets(part):
     assert padding({"x": SIGNAL, "lengths": LENGTHS}, lambda batch: part(batch["x"])) is None
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_row_that_was_cropped_may_keep_its_length(named):
+    lengths = torch.tensor([73, 10, 20, 10])
+    signal = NOISE * (torch.arange(50) < lengths[:, None])[..., None]
+    assert padding({"x": signal, "lengths": lengths} if named else (signal, lengths)) == pytest.approx(110 / 200)
+
+
+def test_lengths_in_another_unit_mark_no_padding():
+    assert padding({"x": SIGNAL, "lengths": LENGTHS * 160}) is None
+
+
+@pytest.mark.parametrize("odd_step", [0, 1, 2])
+def test_one_odd_batch_does_not_cost_the_run_its_padding(odd_step):
+    batches = [{"x": NOISE, "lengths": LENGTHS}] * 8
+    batches[odd_step] = {"x": NOISE, "lengths": torch.tensor([40, -1, 20, 10])}
+    run = fit(Module(nn.Linear(8, 2), lambda net, batch: net(batch["x"]).sum()), batches)
+    assert run.log["batch/padding_fraction"][-4:] == pytest.approx([0.6] * 4)
