@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -12,6 +13,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each full collection walks all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

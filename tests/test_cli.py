@@ -18,22 +18,14 @@ from lightning_throughput.cli import main
 from lightning_throughput.report.data import Cost
 from tests.helpers import ROOT, Module, fit, padded
 from tests.models import llama, lm_loss
+from tests.processes import run_module
 from tests.test_rates import taking
 
 FIRST_FORMAT = Path(__file__).parent / "report" / "format_1.json"
 
 
 def command(*args):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, "-m", "lightning_throughput", *args],
-        capture_output=True,
-        text=True,
-        env=environment,
-        timeout=250,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run_module("lightning_throughput", args, [{"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}])
 
 
 @pytest.mark.parametrize("devices", [1, 2])

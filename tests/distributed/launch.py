@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from tests.helpers import ROOT
+from tests.processes import TIME_OUT, run_module
 
-TIME_OUT = 200
+SCENARIOS = "tests.distributed.scenarios"
 
 
 def free_port():
@@ -16,31 +17,27 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(scenario, *environments, before=()):
-    """One process for each environment. Returns what the ranks reported, and the processes' output."""
-    shared = {
-        "PYTHONPATH": str(ROOT),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    command = [sys.executable, *before, "-m", "tests.distributed.scenarios", scenario]
-    logs = [Path(f"output{i}.txt") for i in range(len(environments))]
-    processes = []
-    try:
-        for environment, log in zip(environments, logs):
-            with log.open("w") as file:
-                processes.append(
-                    subprocess.Popen(command, env={**os.environ, **shared, **environment}, stdout=file, stderr=file)
-                )
-        codes = [process.wait(TIME_OUT) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    output = "\n".join(log.read_text() for log in logs)
-    assert not any(codes), output
-    return [json.loads(path.read_text()) for path in sorted(Path().glob("rank*.json"))], output
+def launch(scenario, *environments, module=SCENARIOS):
+    """One process for each environment. Returns what the ranks reported."""
+    shared = _meeting_place()
+    run_module(module, [scenario], [shared | environment for environment in environments])
+    return _reports()
+
+
+def launch_as_a_script(scenario, **environment):
+    """In a new interpreter, which starts its ranks itself."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **_meeting_place(), **environment}
+    subprocess.run([sys.executable, "-m", SCENARIOS, scenario], env=environment, timeout=TIME_OUT, check=True)
+    return _reports()
 
 
 def local_ranks(count):
     return [{"LOCAL_RANK": str(rank)} for rank in range(count)]
+
+
+def _meeting_place():
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def _reports():
+    return [json.loads(path.read_text()) for path in sorted(Path().glob("rank*.json"))]

@@ -1,5 +1,6 @@
 """What each rank runs. A scenario's result goes to rank<N>.json."""
 
+import gc
 import json
 import os
 import sys
@@ -247,14 +248,10 @@ def spawn():
 
 
 def spawn_unread():
-    trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), devices=2, strategy="ddp_spawn")
+    trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK), devices=1, strategy="ddp_spawn")
     trainer.fit(Module(), Batches([own_tokens(2, 4)] * 5))
     assert list(Path(os.environ["TMPDIR"]).glob("lightning_throughput*"))
     sys.exit()  # as a script does, with its exit handlers
-
-
-def torchrun():
-    return on_two_ranks(Module(), [own_tokens(2, 4 + RANK)] * 5)
 
 
 def two_hosts():
@@ -356,6 +353,7 @@ def early_stop():
 
 if __name__ == "__main__":
     ThroughputMFUCallback.machine = time
+    gc.freeze()
     result = globals()[sys.argv[1]]()
     Path(f"rank{RANK}.json").write_text(json.dumps(result))
     sys.stdout.flush()

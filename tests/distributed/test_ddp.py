@@ -16,8 +16,7 @@ def results(tmp_path_factory):
     """By scenario, a result for each rank."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("ddp"))
-        patch.setenv("OMP_NUM_THREADS", "1")
-        (zero, one), _ = launch("ddp", *local_ranks(2))
+        zero, one = launch("ddp", *local_ranks(2))
     return {name: (zero[name], one[name]) for name in zero}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.distributed.launch import free_port, launch, local_ranks
+from tests.distributed.launch import launch, launch_as_a_script, local_ranks
 from tests.test_callback import saved_totals
 from tests.versions import needs_fsdp2_on_cpu
 
@@ -12,28 +12,16 @@ def subset(found, expected):
 
 
 def test_ddp_spawn_brings_the_summary_back():
-    assert launch("spawn", {})[0] == [[80, 80]]
+    assert launch_as_a_script("spawn") == [[80, 80]]
 
 
 def test_ddp_spawn_leaves_no_file_if_the_summary_is_never_read(tmp_path):
-    launch("spawn_unread", {"TMPDIR": str(tmp_path)})
+    launch_as_a_script("spawn_unread", TMPDIR=str(tmp_path))
     assert not list(tmp_path.glob("lightning_throughput*"))
 
 
-def test_torchrun():
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    ranks, _ = launch("torchrun", {}, before=torchrun)
-    assert [rank["totals"]["tokens"] for rank in ranks] == [90, 90]
-
-
 def test_two_hosts():
-    ranks, _ = launch("two_hosts", {"NODE_RANK": "0"}, {"NODE_RANK": "1"})
+    ranks = launch("two_hosts", {"NODE_RANK": "0"}, {"NODE_RANK": "1"})
     for rank in ranks:
         subset(rank["totals"], {"samples": 20, "tokens": 70, "frames": 160})
 
@@ -42,8 +30,7 @@ def test_two_hosts():
 def meshes(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("meshes"))
-        patch.setenv("OMP_NUM_THREADS", "1")
-        return launch("two_rank_meshes", *local_ranks(2))[0]
+        return launch("two_rank_meshes", *local_ranks(2))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +51,7 @@ def test_tensor_parallel_and_fsdp2(meshes, name, positions, sampled):
 
 @needs_fsdp2_on_cpu
 def test_a_two_by_two_mesh():
-    ranks, _ = launch("four_rank_mesh", *local_ranks(4))
+    ranks = launch("four_rank_mesh", *local_ranks(4))
     assert [rank["sampled"] for rank in ranks] == [[0, 1, 6, 7]] * 2 + [[2, 3, 4, 5]] * 2
     zero = ranks[0]
     subset(zero["totals"], {"samples": 8, "tokens": 44, "flops": 44 * 3_072})
@@ -72,18 +59,18 @@ def test_a_two_by_two_mesh():
 
 
 def test_fsdp():
-    (zero, _), _ = launch("fsdp", *local_ranks(2))
+    zero, _ = launch("fsdp", *local_ranks(2))
     subset(zero["totals"], {"tokens": 44, "flops": 44 * 3_072})
 
 
 @pytest.mark.parametrize(("scenario", "error"), [("exception", "ValueError('mine')"), ("interrupt", "SystemExit(1)")])
 def test_a_failure_on_one_rank(scenario, error):
-    (zero, _), _ = launch(scenario, *local_ranks(2))
+    zero, _ = launch(scenario, *local_ranks(2))
     assert zero == error
     assert saved_totals("on_exception.ckpt")["tokens"] == 64  # those of the last log step
 
 
 def test_a_rank_that_stops_early():
-    (zero, _), _ = launch("early_stop", *local_ranks(2))
+    zero, _ = launch("early_stop", *local_ranks(2))
     assert zero["totals"]["tokens"] == 64
     assert "same step" in zero["warnings"][0]

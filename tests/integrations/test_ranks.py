@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from tests.distributed.launch import TIME_OUT, free_port
+from tests.distributed.launch import free_port
 from tests.helpers import ROOT
 from tests.integrations.loops import LENGTHS, LOOPS, hand_count
 from tests.integrations.test_plain import FLOPS
+from tests.processes import TIME_OUT
 from tests.versions import needs_fsdp2_on_cpu
 
 

@@ -3,8 +3,6 @@
 import gc
 import json
 import os
-import subprocess
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,8 +13,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_throughput import ThroughputMFUCallback
-from tests.distributed.launch import TIME_OUT, free_port
-from tests.helpers import ROOT, Batches, Module, Rows
+from tests.distributed.launch import launch, local_ranks
+from tests.helpers import Batches, Module, Rows
 from tests.simulated import SIDE, Cpu, forward, sandwich, train
 
 approx = pytest.approx
@@ -75,19 +73,9 @@ def scenarios(rank):
 @pytest.fixture(scope="module")
 def summaries(tmp_path_factory):
     """Rank 0's."""
-    folder = tmp_path_factory.mktemp("ranks")
-    shared = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, "-m", __name__]
-    ranks = [
-        subprocess.Popen(command, cwd=folder, env={**os.environ, **shared, "LOCAL_RANK": str(rank)}) for rank in (0, 1)
-    ]
-    try:
-        assert [rank.wait(TIME_OUT) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return json.loads((folder / "rank0.json").read_text())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("ranks"))
+        return launch("all", *local_ranks(2), module=__name__)[0]
 
 
 def test_healthy_ranks(summaries):
