@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
 from lightning_throughput._torch import bypasses, compiler
 from lightning_throughput._torch.listener import Listener, ListeningMode, thread_state
-from lightning_throughput._torch.operators import dispatches_itself, name_of, tensors_in, tree_map
+from lightning_throughput._torch.operators import dispatches_itself, is_always_a_view, name_of, tensors_in, tree_map
 from lightning_throughput.patching import Patches
 
 __all__ = ["DispatchMode"]
@@ -27,6 +28,18 @@ _COMPOSITES = {
     *(f"fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")),
 }
 _CONTROL_FLOW = {"cond", "while_loop", "scan", "map_impl", "invoke_subgraph"}
+# Their kernels make no lazily conjugated or negated tensor to pass to others, and so need no keys restored.
+_SIMPLE_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "sum", "mean", "add_", "mul_"}
+
+
+class _Kind(Enum):
+    SIMPLE = auto()  # most operators of a step
+    COMPOSITE = auto()
+    OTHER_ATEN = auto()
+    CUSTOM = auto()
+
+
+_SIMPLE = _Kind.SIMPLE  # an Enum's members are slow to look up
 
 
 def why_not_observe() -> str | None:
@@ -80,13 +93,16 @@ class _Watcher(ListeningMode):
         kwargs = kwargs or {}
         if compiler.is_tracing():
             return func(*args, **kwargs)
-        if any(map(dispatches_itself, types)):
+        if types and any(map(dispatches_itself, types)):
             if not self.muted:
                 self.listener.unwrapping(args)
             return NotImplemented  # the subclass unwraps itself, and we see its local work
-        if func.namespace != "aten":
+        kind = _kind_of(func)
+        if kind is _SIMPLE:
+            out = func(*args, **kwargs)
+        elif kind is _Kind.CUSTOM:
             out = self._run_custom_operator(func, args, kwargs)
-        elif name_of(func) in _COMPOSITES and not any(tensor.is_nested for tensor in tensors_in(args)):
+        elif kind is _Kind.COMPOSITE and not any(tensor.is_nested for tensor in tensors_in(args)):
             with self, _keys_restored(func):
                 return func._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         else:
@@ -117,6 +133,15 @@ class _Watcher(ListeningMode):
 
         run._boxed_call = getattr(branch, "_boxed_call", False)  # type: ignore[attr-defined]
         return run
+
+
+@cache
+def _kind_of(op: Any) -> _Kind:
+    if op.namespace != "aten":
+        return _Kind.CUSTOM
+    if is_always_a_view(op) or name_of(op) in _SIMPLE_ARITHMETIC:
+        return _Kind.SIMPLE
+    return _Kind.COMPOSITE if name_of(op) in _COMPOSITES else _Kind.OTHER_ATEN
 
 
 @cache

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 __all__ = ["tree_map"]
 
 _C: Any = torch._C
+_VIEWS = {"view", "t", "transpose", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "detach", "split"}
 _WRAPPERS = ("rng_state", "with_effects", "auto_functionalized", "out_dtype")
 
 
@@ -27,6 +28,11 @@ def is_operator(value: Any) -> bool:
 
 def is_view(op: Any) -> bool:
     return getattr(op, "is_view", False)
+
+
+def is_always_a_view(op: Any) -> bool:
+    """`to`, `reshape` and `contiguous` are views only when they can be."""
+    return op.namespace == "aten" and name_of(op) in _VIEWS
 
 
 def unwrapped(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
@@ -56,10 +62,15 @@ def _as_it_was_called(op: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[
 
 def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """With the schema's defaults, which the dispatcher leaves out. Higher-order operators have no schema."""
+    names, defaults = _names_and_defaults(op)
+    return {**defaults, **dict(zip(names, args)), **kwargs}
+
+
+@cache
+def _names_and_defaults(op: Any) -> tuple[list[str], dict[str, Any]]:
     arguments = _schema_arguments(op)
-    named = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
-    named.update(zip((argument.name for argument in arguments), args))
-    return {**named, **kwargs}
+    defaults = {argument.name: argument.default_value for argument in arguments if argument.has_default_value()}
+    return [argument.name for argument in arguments], defaults
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightning_throughput._torch import operators
+from lightning_throughput._torch import autograd, operators
 from lightning_throughput.counting.embeddings import Embedding
 from lightning_throughput.counting.fields import Path
 from lightning_throughput.counting.witness import CrossEntropy, ObservedOperators
@@ -29,8 +29,10 @@ class ReadingObserver(Observer):
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
         if getattr(out[0] if type(out) is tuple and out else out, "is_meta", False):
             return  # nothing runs on that device, as when the step calls `measure_flops`
-        self._note(args)
         super().operator(op, args, kwargs, out)
+        if autograd.backward_node() is not None:  # it reads nothing of the batch that forward has not
+            return
+        self._note(args)
         name = operators.name_of(op)
         if name in _LOOKUPS:
             with suppress(Exception):

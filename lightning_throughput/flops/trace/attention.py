@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,12 @@ from lightning_throughput.flops.trace.registry import Call
 from lightning_throughput.flops.trace.work import FULL, Attention, Band, HiddenWorkError, Pattern, Work
 
 
+class _Read(NamedTuple):
+    counts: tiles.Scan
+    rows: int
+    pattern: Pattern
+
+
 class AttentionPricer:
     """`packed` says that the batch's rows hold several documents."""
 
@@ -23,6 +29,7 @@ class AttentionPricer:
         self._flex_patterns: dict[Any, list[Pattern]] = {}
         self._held: list[torch.Tensor] = []
         self._scans: dict[Any, tiles.Scan] = {}
+        self._last: _Read | None = None  # most layers have the mask of the one before
 
     def kernel(self, call: Call, heads_first: bool = False, passes: int | None = None) -> list[Work]:
         """Tensors are [batch, tokens, heads, size], or with `heads_first` [batch, heads, tokens, size]."""
@@ -93,7 +100,10 @@ class AttentionPricer:
         """One pattern if the first and the last head agree, as under a position bias; otherwise one for each head."""
 
         def pattern(head: int) -> Pattern:
-            return pattern_of(scan(head), rows, self.packed)
+            counts = scan(head)
+            if self._last is None or self._last.counts is not counts or self._last.rows != rows:
+                self._last = _Read(counts, rows, pattern_of(counts, rows, self.packed))
+            return self._last.pattern
 
         first = pattern(0)
         if heads == 1 or pattern(heads - 1).pairs == first.pairs:

@@ -63,6 +63,14 @@ class Audit:
             module.used |= effect.used
         return bool(effect.taken)
 
+    def follow_activations(self, args: Any, kwargs: dict[str, Any], out: Any, node: Any) -> bool:
+        """Returns False, having done nothing, unless the operator takes only activations, outside any Function."""
+        if self.running() or autograd.function_of(node) is not None:
+            return False
+        reads = operators.tensors_in((args, kwargs) if kwargs else args)
+        forward = node is None or autograd.is_rerunning_forward(node)
+        return self.lineage.follow_activations(reads, operators.tensors_in(out), forward)
+
     def got_gradient(self, tensor: torch.Tensor) -> None:
         """If it is a weight, something in the step must have read it."""
         if is_weight_matrix(tensor):

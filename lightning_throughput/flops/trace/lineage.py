@@ -19,7 +19,6 @@ from lightning_throughput.flops.trace.weights import NONE, Weight, Weights, is_w
 
 COPIES = {"_to_copy", "to", "clone", "contiguous", "cat", "stack", "_unsafe_view", "convert_element_type", "copy_"}
 _READS_ONLY_THE_SHAPE = re.compile(r"_like$|^new_|^record_stream$|^is_|^sym_|^set_$|^resize_")
-_VIEWS = {"view", "t", "transpose", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "detach", "split"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 _READS_WHAT_IT_WRITES = re.compile(r"^(add|sub|mul|div|relu|gelu|silu|clamp|masked_fill)_$|all_?reduce")
 
@@ -83,7 +82,7 @@ class Lineage:
         reads, writes = self._reads_and_writes(op, name, args, kwargs)
         is_view = operators.is_view(op)
         if is_view and reads and results and operators.storage_of(results[0]) != operators.storage_of(reads[0]):
-            name, is_view = "clone", False  # `to`, `reshape` and `contiguous` are views only when they can be
+            name, is_view = "clone", False
         return Access(name, reads, writes, results, priced, is_view)
 
     def _reads_and_writes(
@@ -150,6 +149,23 @@ class Lineage:
             self._from_forward.difference_update(written + fresh)
         return Effect(taken, used, fresh, blank)
 
+    def follow_activations(self, reads: list[torch.Tensor], results: list[torch.Tensor], forward: bool) -> bool:
+        """A quick `follow` for `Role.LIGHT`. Returns False, having done nothing, if it reads a weight or a blank."""
+        read = list(map(operators.storage_of, reads))
+        if any(map(is_weight_matrix, reads)) or self.weights.may_lie_in(read) or self._blanks.keys() & read:
+            return False
+        if forward:
+            self._from_forward.update(read)
+        for storage in map(operators.storage_of, results):
+            if storage not in read:
+                self._blanks.pop(storage, None)
+                self.weights.note_fresh(storage, NONE)
+                if forward:
+                    self._from_forward.add(storage)
+                else:
+                    self._from_forward.discard(storage)
+        return True
+
     def _note_blanks(self, access: Access, read: list[int], written: list[int], fresh: list[int]) -> None:
         for storage in written:
             blank = self._blanks.get(storage)
@@ -167,14 +183,22 @@ class Lineage:
             self._blanks.pop(storage, None)
 
 
-def is_view_of_activation(op: Any, args: Any, node: Any) -> bool:
-    """Nearly half of a step's operators are, and they tell nothing. In backward, one may hand a weight its gradient."""
-    return _is_always_a_view(op) and not is_weight_matrix(args[0]) and not hasattr(node, "variable")
+class Role(Enum):
+    """All that an operator does to memory, for the two kinds that make up most of a step."""
+
+    VIEW = auto()
+    LIGHT = auto()  # it reads its arguments, writes into none, and fills what it returns
+    OTHER = auto()
 
 
 @cache
-def _is_always_a_view(op: Any) -> bool:
-    return op.namespace == "aten" and operators.name_of(op) in _VIEWS
+def role_of(op: Any) -> Role:
+    if operators.is_always_a_view(op):
+        return Role.VIEW
+    name = operators.name_of(op)
+    if op.namespace != "aten" or name in _ALLOCATORS or _reads_only_the_shape(name) or operators.is_view(op):
+        return Role.OTHER
+    return Role.LIGHT if unknown.is_known_light(op) and not operators.written_arguments(op) else Role.OTHER
 
 
 @cache

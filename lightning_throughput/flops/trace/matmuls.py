@@ -47,7 +47,7 @@ def product(a: Any, b: Any) -> Work:
         return Work(2 * _stored(a) * columns, tensor_cores=False)
     if b.layout != torch.strided:
         return Work(2 * _stored(b) * rows, tensor_cores=False)
-    batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2])) if max(a.ndim, b.ndim) > 2 else 1
     work = matmul(rows, a.shape[-1] * values_per_element(a), columns, max(bits_of(a), bits_of(b)), batch)
     if a.is_complex():  # (a + bi)(c + di) takes four real multiply-adds
         return times(work, 4)._replace(tensor_cores=False)

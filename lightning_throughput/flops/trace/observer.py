@@ -12,9 +12,11 @@ from lightning_throughput.flops.trace import prices, registry, unknown
 from lightning_throughput.flops.trace.attention import AttentionPricer
 from lightning_throughput.flops.trace.audit import Audit
 from lightning_throughput.flops.trace.compiled import graph_works
-from lightning_throughput.flops.trace.lineage import Access, is_view_of_activation
+from lightning_throughput.flops.trace.lineage import Access, Role, role_of
 from lightning_throughput.flops.trace.recomputation import Repeats
 from lightning_throughput.flops.trace.work import HiddenWorkError, Work
+
+_VIEW, _LIGHT, _OTHER = Role.VIEW, Role.LIGHT, Role.OTHER  # an Enum's members are slow to look up
 
 
 def _never_raises(method: Callable[..., None]) -> Callable[..., None]:
@@ -61,13 +63,20 @@ class Observer:
 
     @_never_raises
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
-        if op.namespace == "profiler":
+        role = role_of(op)
+        if role is _OTHER and op.namespace == "profiler":
             self._note_range(op, args)
             return
         node = autograd.backward_node()
         if autograd.accumulates_gradient(node):
             self._audit.got_gradient(node.variable)
-        if self._in_optimizer(node) or is_view_of_activation(op, args, node):
+        if self._in_optimizer(node):
+            return
+        # Most operators tell nothing, and take one of these short ways.
+        if role is _VIEW:
+            self._audit.lineage.weights.note_viewed(args[0])
+            return
+        if role is _LIGHT and not prices.is_priced(op) and self._audit.follow_activations(args, kwargs, out, node):
             return
         op, args, kwargs = operators.unwrapped(op, args, kwargs)
         access = self._audit.lineage.access_of(op, args, kwargs, out, prices.is_priced(op))

@@ -63,6 +63,13 @@ class Weights:
             return frozenset(w for w, place in places.items() if place.start < span.stop and span.start < place.stop)
         return frozenset(w for w, place in places.items() if place.start <= span.start and span.stop <= place.stop)
 
+    def note_viewed(self, tensor: torch.Tensor) -> None:
+        if is_weight_matrix(tensor):
+            self._register(tensor).held = True
+
+    def may_lie_in(self, storages: list[int]) -> bool:
+        return not (self._places.keys().isdisjoint(storages) and self._copies.keys().isdisjoint(storages))
+
     def of_module(self, module: torch.nn.Module) -> dict[Weight, bool]:
         """The module's own, each with whether it needs a gradient. GPTQ and its like keep theirs in buffers."""
         found = {}
