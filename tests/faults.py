@@ -16,7 +16,7 @@ STAGES = {
     "combined loaders": "integrations.lightning.run.Run._follow_combined_loaders",
     "backward passes": "_torch.backward.follow_passes_with_inputs",
     "fields": "engine.tracker.take_apart",
-    "layout": "counting.layout.sample_rules",
+    "layout": "counting.sample_choice.sample_rules",
     "schedule": "flops.predict.schedule.Schedule.is_due",
     "probe": "probes.probes.shapes_among",
     "witness": "counting.witness.Witness.left",

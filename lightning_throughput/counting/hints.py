@@ -14,6 +14,7 @@ class Hints(NamedTuple):
     encoder_decoder: bool = False
     stacked: bool = False  # torch's default collator made the batch, so the first axis of every tensor is the batch
     batch_sizes: frozenset[int] = frozenset()  # the loaders' own. They check a count, and are never the count
+    last_batch_sizes: frozenset[int] = frozenset()  # what is left for the end of an epoch
 
 
 def model_hints(model: torch.nn.Module, loaders: Sequence[Any], options: Options) -> Hints:
@@ -26,7 +27,17 @@ def model_hints(model: torch.nn.Module, loaders: Sequence[Any], options: Options
         encoder_decoder=any(_setting(config, "is_encoder_decoder") is True for config in configs),
         stacked=bool(loaders) and all(getattr(loader, "collate_fn", None) is default_collate for loader in loaders),
         batch_sizes=frozenset(size for size in stated_sizes if type(size) is int and size > 0),
+        last_batch_sizes=frozenset(filter(None, map(_last_batch_size, torch_loaders))),
     )
+
+
+def _last_batch_size(loader: Any) -> int:
+    """0 if it is full, or if the loader cannot say."""
+    try:
+        batches = loader.batch_sampler
+        return 0 if batches.drop_last else len(batches.sampler) % batches.batch_size
+    except Exception:
+        return 0
 
 
 def _setting(config: Any, name: str) -> Any:

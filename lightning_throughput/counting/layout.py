@@ -1,21 +1,19 @@
 """What a batch's names and shapes say of it. No value is read, so the result is cached by shape."""
 
 import math
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
-from lightning_throughput.counting.end_to_end import rule_by_values
-from lightning_throughput.counting.fields import Batch, Field, Signature, describe, fields_of, form_of
+from lightning_throughput.counting.fields import Batch, Field, Signature, describe, fields_of
 from lightning_throughput.counting.frames import count_frames
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.names import AmbiguousError, Text, find_texts
-from lightning_throughput.counting.samples import ModelAxes, SampleRule, sample_rules
+from lightning_throughput.counting.sample_choice import SampleChoice
 from lightning_throughput.counting.sequences import PaddedSequence, propose_sequences
 from lightning_throughput.counting.witness import Witness
 from lightning_throughput.units import Counts
 
 _CACHED_SHAPES = 512
-_CACHED_FORMS = 256
 
 
 class Layout(NamedTuple):
@@ -37,32 +35,22 @@ class Layout(NamedTuple):
 
 
 class Layouts:
-    """The way to count samples is kept for each form of batch, so that a small last batch is read like the others."""
-
     def __init__(self, hints: Hints) -> None:
         self._hints = hints
-        self._sample_rules: dict[Any, list[SampleRule]] = {}
-        self._witnessed_forms: set[Any] = set()
+        self._samples = SampleChoice(hints)
         self._model_ignores_order = False
         self.of = lru_cache(maxsize=_CACHED_SHAPES)(self._find)
 
     def learn(self, batch: Batch, witness: Witness) -> None:
-        fields = fields_of(batch.signature)
-        form = form_of(fields)
-        is_square = any(field.ndim > 1 and field.shape[0] == field.shape[1] for field in fields[:2])
-        if form not in self._witnessed_forms or not self._sample_rules.get(form):
-            by_values = partial(rule_by_values, fields, batch.values, self._hints)
-            self._sample_rules[form] = sample_rules(fields, self._hints, witness.axes, by_values)
+        if self._samples.learn(fields_of(batch.signature), batch.values, witness.axes):
             self.of.cache_clear()
-        if not is_square:  # which tells nothing of the axes
-            self._witnessed_forms.add(form)
         if witness.ignores_order != self._model_ignores_order:
             self._model_ignores_order = witness.ignores_order
             self.of.cache_clear()
 
     def _find(self, signature: Signature) -> Layout:
         fields = fields_of(signature)
-        rule = self._sample_rule(fields)
+        rule = self._samples.rule_for(fields)
         counts: Counts = {"samples": math.nan}
         if rule:
             counts["samples"] = 0 if rule.is_index else rule.samples_in(fields)
@@ -86,17 +74,3 @@ class Layouts:
             example_index=rule.field_in(fields) if rule and rule.is_index else None,
             sequences=propose_sequences(fields, is_time_first),
         )
-
-    def _sample_rule(self, fields: list[Field]) -> SampleRule | None:
-        form = form_of(fields)
-        rules = self._sample_rules.get(form)
-        if not rules:
-            if len(self._sample_rules) >= _CACHED_FORMS:
-                self._sample_rules.clear()
-                self._witnessed_forms.clear()
-            rules = sample_rules(fields, self._hints, ModelAxes())
-        elif len(rules) > 1:
-            # Several fitted the loader's batch size at first. One that now exceeds it did so by chance.
-            rules = [rule for rule in rules if rule.samples_in(fields) <= max(self._hints.batch_sizes)] or rules
-        self._sample_rules[form] = rules
-        return rules[0] if rules else None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from lightning_throughput.counting.fields import IDS_NAME, ITEMS, STATED_SIZE, VIDEO_NAME, Field, Path
+from lightning_throughput.counting.fields import IDS_NAME, ITEMS, PLAIN_LIST, STATED_SIZE, VIDEO_NAME, Field, Path
 from lightning_throughput.counting.hints import Hints
 
 _CHANNELS = (1, 3, 4)
@@ -27,6 +27,9 @@ class SampleRule(NamedTuple):
 
     def samples_in(self, fields: list[Field]) -> int:
         return 1 if self.is_one else self.field_in(fields).shape[self.axis] // self.rows_each + self.plus
+
+
+WHOLE_LIST = SampleRule(())  # the batch is a list of examples
 
 
 class ModelAxes(NamedTuple):
@@ -62,16 +65,19 @@ def sample_rules(
         return [certain]
     if arrays and axes.is_one_row(arrays[0]) and not hints.batch_sizes:
         return [SampleRule(arrays[0].pattern, is_one=True)]
+    if hints.stacked:
+        return _rules_for_stacked_strings(fields, hints)
     likely = list(_likely_rules(fields, arrays))
-    # That a batch is a pair, such as (x, y), is no evidence that it holds two examples.
     lists = [items for items in _lists(fields) if items.path or items.shape[0] > 2 or not likely]
     possible = [SampleRule(field.pattern) for field in [*arrays[:4], *lists]]
-    possible += [SampleRule(field.pattern, axis=1) for field in arrays[:1] if field.ndim > 1]
-    if arrays and axes.is_time_first(arrays[0].shape):
-        likely.insert(0, SampleRule(arrays[0].pattern, axis=1))
+    grid = next((field for field in arrays if field.ndim > 1), None)
+    if grid:
+        possible.append(SampleRule(grid.pattern, axis=1))
+    if grid and axes.is_time_first(grid.shape):
+        likely.insert(0, SampleRule(grid.pattern, axis=1))
         axes = ModelAxes()  # the first layer's leading size is then the time
     rules = list(dict.fromkeys([*likely, *possible]))
-    if confirmed := [rule for rule in rules if rule.samples_in(fields) in hints.batch_sizes]:
+    if confirmed := _of_the_loaders_size([*rules, *_unlikely_rules(fields, arrays)], fields, hints):
         return confirmed
     if _is_one_graph(arrays):
         return []
@@ -79,9 +85,31 @@ def sample_rules(
     ragged = {field.pattern for items in _lists(fields) for field in _ragged_members(items, arrays)}
     rules = [rule for rule in rules if rule.pattern not in ragged]
     likely = [rule for rule in likely if rule.pattern not in ragged]
-    if not any(_has_label_for_each_item(items, arrays) for items in _lists(fields)):
+    if not any(_has_label_for_each_item(items, fields) for items in _lists(fields)):
         confirmed = [rule for rule in rules if axes.confirm(rule, fields)]
     return confirmed[:1] or likely[:1]
+
+
+def _of_the_loaders_size(rules: list[SampleRule], fields: list[Field], hints: Hints) -> list[SampleRule]:
+    return [rule for rule in dict.fromkeys(rules) if rule.samples_in(fields) in hints.batch_sizes]
+
+
+def _rules_for_stacked_strings(fields: list[Field], hints: Hints) -> list[SampleRule]:
+    """torch's collator turns an example's own lists inside out, so only a list of strings has an item for each."""
+    if hints.batch_sizes == {1}:
+        return [SampleRule((), is_one=True)]
+    lists = [field for field in fields if field.kind == PLAIN_LIST]
+    rules = [SampleRule(field.pattern) for field in lists]
+    if len({field.shape for field in lists}) == 1:
+        return rules[:1]
+    return _of_the_loaders_size(rules, fields, hints)
+
+
+def _unlikely_rules(fields: list[Field], arrays: list[Field]) -> list[SampleRule]:
+    """Only the loader's batch size can speak for these. A pair of arrays with the same rows is (x, y) even so."""
+    is_x_and_y = [field.path for field in arrays] == [(0,), (1,)]
+    lists = [] if is_x_and_y and arrays[0].shape[0] == arrays[1].shape[0] else _lists(fields)
+    return [SampleRule(field.pattern) for field in fields if field in lists or field.kind == PLAIN_LIST]
 
 
 def _certain_rule(fields: list[Field], arrays: list[Field], hints: Hints) -> SampleRule | None:
@@ -107,10 +135,11 @@ def _certain_rule(fields: list[Field], arrays: list[Field], hints: Hints) -> Sam
 
 def _likely_rules(fields: list[Field], arrays: list[Field]) -> Iterator[SampleRule]:
     for items in _lists(fields):
-        if _holds_examples(items, arrays):
+        if _has_label_for_each_item(items, fields) or _holds_examples(items, arrays):
             yield SampleRule(items.pattern)
     if ids := [field for field in arrays if IDS_NAME.search(field.name)]:
-        yield SampleRule(ids[0].pattern, is_one=ids[0].ndim == 1)
+        fewest = _with_fewest_rows(ids)
+        yield SampleRule(fewest.pattern, is_one=fewest.ndim == 1)
     if pictures := [field for field in arrays if field.ndim >= 4]:
         yield SampleRule(pictures[0].pattern)
     voters = (
@@ -118,6 +147,13 @@ def _likely_rules(fields: list[Field], arrays: list[Field]) -> Iterator[SampleRu
     )
     if voters and 2 * Counter(field.shape[0] for field in voters)[voters[0].shape[0]] > len(voters):
         yield SampleRule(voters[0].pattern)
+
+
+def _with_fewest_rows(ids: list[Field]) -> Field:
+    """A query may have several passages, and a prompt several completions. A single row may be shared by all."""
+    grids = [field for field in ids if field.ndim == ids[0].ndim == 2 and field.shape[0] > 1]
+    fewer = [field for field in grids if ids[0].shape[0] % field.shape[0] == 0]
+    return min(fewer, key=lambda field: field.shape[0], default=ids[0])
 
 
 def _lists(fields: list[Field]) -> list[Field]:
@@ -142,7 +178,11 @@ def _ragged_members(items: Field, arrays: list[Field]) -> list[Field]:
     return [field for field in members if lengths[field.pattern] > 1]
 
 
-def _has_label_for_each_item(items: Field, arrays: list[Field]) -> bool:
+def _has_label_for_each_item(items: Field, fields: list[Field]) -> bool:
+    """As a scalar inside it, or in an array beside the list."""
+    if any(not field.ndim for field in _members(items, fields)):
+        return True
+    arrays = [field for field in fields if field.is_array and field.ndim]
     members = _members(items, arrays)
     other_sizes = {field.shape[0] for field in arrays if field not in members}
     return items.shape[0] in other_sizes and not any(field.shape[0] in other_sizes for field in members[:1])
@@ -152,9 +192,9 @@ def _holds_examples(items: Field, arrays: list[Field]) -> bool:
     """Whether a list has one example an item, as against the fields or views of a batch, such as (x, y)."""
     members = _members(items, arrays)
     if not members:
-        return not arrays and (items.shape[0] > 4 or bool(items.path))
+        return not arrays and (items.shape[0] > 4 or len(items.path) == 1)
     first = members[0]
-    if _has_label_for_each_item(items, arrays) or first in _ragged_members(items, arrays):
+    if first in _ragged_members(items, arrays):
         return True
     if first.ndim == 3 and _is_picture(first.shape):
         return True
