@@ -11,10 +11,11 @@ from lightning_throughput.counting import shortcut, snapshot
 from lightning_throughput.counting.embeddings import declared_embedding
 from lightning_throughput.counting.fields import Batch
 from lightning_throughput.counting.grid import Grid, read_grid
-from lightning_throughput.counting.head import HeadTap, as_sums
+from lightning_throughput.counting.head import HeadCall, HeadTap, as_sums
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.loss_rule import LossRuleChoice
+from lightning_throughput.counting.mask_checks import learn_pad_id
 from lightning_throughput.counting.mask_copies import MaskCopies
 from lightning_throughput.counting.model_calls import IdsCall, IdsTap, TappedCall, ids_calls
 from lightning_throughput.counting.padding import PaddingFinder
@@ -23,6 +24,7 @@ from lightning_throughput.counting.reading import Counted, LossRule, Reading, ad
 from lightning_throughput.counting.roles import Role
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
+from lightning_throughput.counting.tagging import tagger_calls
 from lightning_throughput.counting.text import read_text_now
 from lightning_throughput.counting.witness import ObservedOperators, Witness
 from lightning_throughput.options import Options
@@ -95,6 +97,8 @@ class Counter:
         witness.operators = operators
         calls = ids_calls(witness.calls)
         self._learn(witness, calls, parts, probes)
+        head_calls = witness.head_calls or self._tagger_calls(witness, parts)
+        self._reader.plan.vocabularies.update(call.classes for call in head_calls)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
         if self.trained_embeddings and not self._reader.plan.roles:
@@ -103,11 +107,11 @@ class Counter:
         snapshot.wait_for_snapshots()
         grids = add_up(pending.filled(), self._padding, self._loss.ignore_index).grids
         if grids:
-            self._loss.learn(pending.reading, grids, witness, self._reader.plan)
+            self._loss.learn(pending.reading, grids, witness, self._reader.plan, head_calls)
             pending.reading.use_loss_rule(self._loss.rule)
         if self._loss.head:
             self.tapped |= {self._loss.head.index}
-            pending = Pending.of(*self._read(parts, witness.calls, as_sums(witness.head_calls)))
+            pending = Pending.of(*self._read(parts, witness.calls, as_sums(head_calls)))
         return pending, grids
 
     def reset(self) -> None:
@@ -130,6 +134,14 @@ class Counter:
     ) -> tuple[Reading, snapshot.Wanted]:
         return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
 
+    def _tagger_calls(self, witness: Witness, parts: Sequence[Batch]) -> list[HeadCall]:
+        for part in parts if self._reader.plan.roles else ():
+            layout = self._reader.layouts.of(part.signature)
+            for text in self._reader.batch_texts(part, layout):
+                if calls := tagger_calls(witness, layout.fields, text):
+                    return calls
+        return []
+
     def _learn(self, witness: Witness, calls: list[IdsCall], parts: Sequence[Batch], probes: Probes) -> None:
         reader, fields, batch_texts = self._reader, [], []
         self._routines.forget()
@@ -146,6 +158,8 @@ class Counter:
         reader.check_masks(batch_texts, calls)
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
+        if len(batch_texts) == len(reader.plan.roles) == 1:
+            learn_pad_id(batch_texts[0], [call for call, _ in reader.plan.calls_to_count(calls)], self._padding)
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers
         self.trained_embeddings = frozenset(reader.plan.roles if reader.plan.has_grad else ())
         self._masks_change |= witness.mask_copies.any_has_changed

@@ -1,4 +1,4 @@
-"""The positions of the vocabulary head that get a gradient, which are those that the loss scores."""
+"""The positions of the model's head that get a gradient, which are those that the loss scores."""
 
 import math
 from typing import Any
@@ -12,15 +12,15 @@ from lightning_throughput.probes.layers import Layer
 
 
 class HeadCall:
-    """A call of a layer whose output is as wide as a vocabulary."""
+    """A call of a layer whose output is as wide as a vocabulary, or as a set of tags."""
 
     def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
         self.layer, self.order = layer, order
-        self.positions = math.prod(logits.shape[:-1])
+        self.positions, self.classes = math.prod(logits.shape[:-1]), logits.shape[-1]
         self.may_underflow = logits.dtype is torch.float16  # at a position that is already learnt
         self.gets_gradient: torch.Tensor | None = None  # for each position, once backward has run
         self.error: Exception | None = None
-        logits.register_hook(self._note_gradient)
+        self.hook = logits.register_hook(self._note_gradient)
 
     def _note_gradient(self, gradient: torch.Tensor | None) -> None:
         """It runs inside the user's backward pass, so it keeps a fault for later."""

@@ -65,14 +65,18 @@ def find_sums(node: Any) -> list[Sum]:
     found: list[Sum] = []
     soft: list[Sum] = []  # as in distillation. Beside scores that are picked, they are taken for a regulariser
     chooses_rows = False
-    visited: set[Any] = set()
+    visited: dict[Any, Sum | None] = {}  # which keeps each sum alive, and so its `id` unique
     stack: list[tuple[Any, Sum | None]] = [(node, None)]
     while stack and len(visited) < _MAX_NODES:
         node, current = stack.pop()
-        if node is None or node in visited:
+        if node is None:
             continue
-        visited.add(node)
         name = node.name()
+        # Several sums may each take a part of the same scores, by masks of their own.
+        visit = (node, id(current)) if current and current.masks and not name.startswith(_SUMS) else node
+        if visit in visited:
+            continue
+        visited[visit] = current
         if name.startswith("NllLoss"):
             _add_cross_entropy(node, current, found)
         elif not name.startswith(_ENDS):

@@ -37,13 +37,14 @@ class LossRuleChoice:
         if len(ignored) == 1 and ignored != {_TORCHS_IGNORE_INDEX}:
             self.ignore_index = ignored.pop()
 
-    def learn(self, reading: Reading, grids: list[Grid], witness: Witness, plan: TokenPlan) -> None:
+    def learn(
+        self, reading: Reading, grids: list[Grid], witness: Witness, plan: TokenPlan, head_calls: list[HeadCall]
+    ) -> None:
         """This waits for the device."""
         if self.rule is LossRule.GRADIENT:
             return
         counts = {rule: count_loss_tokens(reading, rule, grids, self.ignore_index) for rule in _TO_CHECK}
         possible = [rule for rule, count in counts.items() if count is not None]
-        head_calls = witness.head_calls
         gets_gradient = list(map(snapshot.read_now, gradients_of(head_calls)))
         witnessed = sum(int(np.count_nonzero(positions)) for positions in gets_gradient)
         if plan.roles and not (plan.has_grad or head_calls or reading.sums):

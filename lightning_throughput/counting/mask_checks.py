@@ -3,6 +3,7 @@
 import numpy as np
 
 from lightning_throughput.counting.grid import is_triangle, read_mask
+from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.names import Text
 from lightning_throughput.counting.padding import PaddingFinder
 from lightning_throughput.counting.text import Source, read_text_now
@@ -41,6 +42,18 @@ class MaskChecks:
                 self._kinds[mask.name, mask.ndim] = ""
             elif _is_reversed(ids[is_real], is_usual_mask=(mask.name, kind) == ("attention_mask", "plain")):
                 self._kinds[mask.name, mask.ndim] = _OPPOSITES[kind]
+
+
+def learn_pad_id(source: Source, calls: list[IdsCall], padding: PaddingFinder) -> None:
+    """If the model gets other rows than the batch's, to which its mask may not apply. This waits for the device."""
+    ids = source.text.ids
+    if ids is None or source.text.mask_kind not in ("", "plain", "inverted", "lengths"):
+        return
+    if any(call.ids.shape != ids.shape for call in calls):
+        text = read_text_now(source, with_ids=True)
+        marked, _ = read_mask(text, None)
+        assert text.ids
+        padding.learn(text.ids.array, None if marked is None else marked != 0)
 
 
 def _differ(ids: np.ndarray) -> bool:

@@ -26,6 +26,17 @@ class PaddingFinder:
         self._all_unscored_ends = 0
         self._left_pad_id: int | None = None
 
+    def learn(self, ids: np.ndarray, is_real: np.ndarray | None) -> None:
+        """From a batch's whole rows, since what the step cuts from them may have too little padding to tell."""
+        if is_real is None:
+            self.real_tokens(ids, None, has_documents=False)
+            return
+        hidden = np.unique(ids[~is_real]).tolist()
+        if len(hidden) == 1 and hidden[0] not in ids[is_real]:
+            self.known_ids.add(hidden[0])
+            if not is_real[:, 0].all():
+                self._left_pad_id = hidden[0]
+
     def by_pad_token_id(self, ids: np.ndarray) -> np.ndarray | None:
         """Only the ends of a row are padding: the same id inside it is an end-of-text token."""
         if self._pad_token_id is None:
@@ -75,7 +86,9 @@ class PaddingFinder:
         return pad_id if pad_id in self.known_ids or (is_nowhere_else and np.count_nonzero(runs) > 1) else None
 
     def _without_trailing_run(self, ids: np.ndarray, targets: Targets | None, has_documents: bool) -> np.ndarray | None:
-        if ids.shape[1] < 2 or (targets and _all_last_tokens_are_scored(ids, targets)):
+        if ids.shape[1] < 2:
+            return None if targets and targets.is_scored.all() else ~np.isin(ids, list(self.known_ids))
+        if targets and _all_last_tokens_are_scored(ids, targets):
             return None
         run = ids == ids[:, -1:]
         predicts_next_token = False

@@ -97,6 +97,8 @@ def _with_mask(wanted: Wanted, copy: TextCopy, source: Source, field: Field, col
     if kind == "lengths":
         if field.shape != (copy.rows,) and np.prod(field.shape) != copy.rows:
             return copy
+        if columns and columns.start:
+            mask = mask - columns.start
     else:
         mask = source.grid_of(field)
         if columns:

@@ -31,7 +31,7 @@ class TokenPlan:
     keeps_end: bool | None = False  # where ids were cut from a wider batch; None if they are not the batch's at all
     vocabularies: set[int] = field(default_factory=set)
     pad_ids: set[int] = field(default_factory=set)
-    embeds_other_things: bool = False  # such as the columns of a table
+    embeds_other_things: bool = False  # such as the columns of a table. Or it takes unnamed integers as numbers
     may_have_labels: bool = False  # if not, a second grid beside unnamed ids is another text, a mask or items
     has_codebooks: bool = False  # each position has several ids, on a last axis
     copies: int = 1  # of the batch's rows, which one call stacks, as for R-Drop
@@ -46,6 +46,7 @@ class TokenPlan:
         tokens = [call for call in calls if holds_tokens(call, witness, fields, batch_texts, hints)]
         if not tokens:
             self.embeds_other_things |= any(not may_hold_tokens(call, fields) for call in calls)
+            self.embeds_other_things |= not calls and any(_is_read_as_numbers(text, witness) for text in batch_texts)
             self.drops_last_column = bool(batch_texts) and all(_ran_one_less(text, witness) for text in batch_texts)
             self.cuts_unseen_ids |= not self.roles and any(_ran_far_less(text, witness) for text in batch_texts)
             return
@@ -156,6 +157,13 @@ def _copies_in(ids: torch.Tensor, source: Source) -> int:
     values, copies = snapshot.read_now(ids), len(ids) // source.rows
     is_repeated = np.array_equal(values, np.tile(values[: source.rows], (copies, 1)))
     return copies if is_repeated or np.array_equal(values, values[::copies].repeat(copies, 0)) else 1
+
+
+def _is_read_as_numbers(source: Source, witness: Witness) -> bool:
+    """As counts and 16-bit audio are. Ids that are made one-hot become many times as many floats."""
+    positions = source.rows * source.width
+    is_predicted = any(loss.positions == positions for loss in witness.operators.cross_entropies)
+    return not source.text.is_named and witness.first_floats == positions and not is_predicted
 
 
 def _ran_one_less(source: Source, witness: Witness) -> bool:

@@ -59,9 +59,11 @@ class Witness(IdsTap):
         self.called: dict[int, Layer] = {}
         self.embeddings: dict[int, Embedding] = {}  # by layer
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
+        self.first_floats = 0  # how many numbers the first weighted layer of all received, if they were floats
         self.input_sample: snapshot.Snapshot | None = None
         self.input_elements = 0
         self.packs_sequences = False
+        self.last_calls_by_token: list[HeadCall] = []  # of the last layer, if it gives some numbers for each token
         self._keeps_input_sample = keeps_input_sample
         self._sequences: set[tuple[int, int]] = set()
         self._vocabularies: set[int] = set()
@@ -103,13 +105,19 @@ class Witness(IdsTap):
 
     def left(self, layer: Layer, output: Any) -> None:
         super().left(layer, output)
-        if not (layer.weights or layer.is_compiled) or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return
-        self._weighted_calls += 1
-        if type(output) is torch.Tensor and output.requires_grad and output.ndim > 1 and not output.is_nested:
-            is_hidden_state = output.shape[-1] in self._widths and "head" not in layer.name
-            if self.is_vocabulary(output.shape[-1]) and not is_hidden_state:
+        has_weights = bool(layer.weights or layer.is_compiled)
+        self._weighted_calls += has_weights
+        if type(output) is not torch.Tensor or not output.requires_grad or output.ndim < 2 or output.is_nested:
+            return
+        is_hidden_state = output.shape[-1] in self._widths and "head" not in layer.name
+        if self.is_vocabulary(output.shape[-1]) and not is_hidden_state:
+            # A model with no layer for a head may multiply by its embedding's weight, and is then its own head.
+            if has_weights or all(call.layer is layer for call in self._head_calls):
                 self._head_calls.append(HeadCall(layer, self._weighted_calls, output))
+        elif has_weights:
+            self._note_last_call(layer, output)
 
     @property
     def axes(self) -> ModelAxes:
@@ -175,10 +183,23 @@ class Witness(IdsTap):
             self._vocabularies.add(embedding.vocabulary)
             self._widths.add(embedding.width)
 
+    def _note_last_call(self, layer: Layer, output: torch.Tensor) -> None:
+        calls = self.last_calls_by_token
+        if calls and calls[0].layer is not layer:
+            for call in calls:
+                call.hook.remove()
+            calls.clear()
+        positions = math.prod(output.shape[:-1])
+        is_by_token = any(len(call.ids) < positions <= call.ids.numel() for call in self.calls)
+        if is_by_token and output.shape[-1] not in self._widths:
+            calls.append(HeadCall(layer, self._weighted_calls, output))
+
     def _note_input(self, layer: Layer, tensor: torch.Tensor) -> None:
         if self._keeps_input_sample and not self.first_inputs:
             with dispatch.unwatched():
                 self.input_sample, self.input_elements = snapshot.take(sample_of(tensor.detach())), tensor.numel()
+        if not self.first_inputs and tensor.is_floating_point():
+            self.first_floats = tensor.numel()
         self.first_inputs.setdefault(layer.part, tuple(tensor.shape))
         if tensor.ndim == 3 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
             first, second, _ = tensor.shape

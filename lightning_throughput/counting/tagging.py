@@ -1,0 +1,48 @@
+"""Tells whether the last layer scores each token, as a tagger's does, though it is not as wide as a vocabulary."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from lightning_throughput._torch import operators
+from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.fields import Field
+from lightning_throughput.counting.head import HeadCall
+from lightning_throughput.counting.text import Source
+from lightning_throughput.counting.witness import Witness
+
+
+def tagger_calls(witness: Witness, fields: list[Field], text: Source) -> list[HeadCall]:
+    """Empty unless the batch has a target for each token. `fields` are those of the text's batch."""
+    calls = witness.last_calls_by_token
+    losses = witness.operators.cross_entropies
+    is_by_row = bool(losses) and all(loss.positions == text.rows for loss in losses)  # as for the span of an answer
+    if not calls or is_by_row:
+        return []
+    for field in _unused_by_the_model(witness, fields, text):
+        per_token = math.prod(field.shape[2:])
+        if per_token == calls[0].classes or (per_token == 1 and field.kind != "float"):
+            return calls
+    return []
+
+
+def _unused_by_the_model(witness: Witness, fields: list[Field], text: Source) -> Iterator[Field]:
+    """The fields that the step reads and that have the text's shape, but are neither embedded nor a mask."""
+    embedded = {operators.storage_of(call.ids) for call in witness.calls}
+    for field in fields:
+        value = text.values[field.position]
+        if not isinstance(value, torch.Tensor) or sorted(field.shape[:2]) != sorted((text.rows, text.width)):
+            continue
+        if field in (text.text.ids, text.text.documents) or operators.storage_of(value) in embedded:
+            continue
+        if _is_mask(field, text):
+            continue
+        if not witness.leaves_unread([field]):
+            yield field
+
+
+def _is_mask(field: Field, text: Source) -> bool:
+    if field == text.text.mask and text.text.mask_kind == "unsure":
+        return snapshot.read_now(text.values[field.position]).max() <= 1
+    return field == text.text.mask or field.kind == "bool" or "mask" in field.name

@@ -1,0 +1,134 @@
+"""Loss tokens, for each way to write a loss and each kind of head. The step counts by hand."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as T
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
+
+from tests.helpers import Module, fit
+from tests.models import SIZES
+
+TAGS = 5
+
+
+class Net(nn.Module):
+    """With no `classes`, it scores the vocabulary by its embedding's weight."""
+
+    def __init__(self, classes=None):
+        super().__init__()
+        self.embed, self.body = nn.Embedding(100, 8), nn.GRU(8, 8, batch_first=True)
+        self.head = classes and nn.Linear(8, classes)
+
+    def forward(self, ids):
+        hidden, _ = self.body(self.embed(ids))
+        return self.head(hidden) if self.head else hidden @ self.embed.weight.T
+
+
+def batches():
+    for _ in range(8):
+        ids = pad_sequence([torch.randint(1, 100, (length,)) for length in torch.randint(7, 13, (4,))], True)
+        yield {"input_ids": ids, "attention_mask": (ids != 0).long(), "tags": ids % TAGS}
+
+
+def each(logits, tags):
+    return F.cross_entropy(logits.mT, tags, reduction="none")
+
+
+def one_hot(tags, logits):
+    return F.one_hot(tags, logits.shape[-1]).float()
+
+
+LOSSES = {
+    "indexed afterwards": lambda logits, tags, mask: each(logits, tags)[mask].mean(),
+    "a dot product": lambda logits, tags, mask: each(logits, tags).flatten() @ mask.flatten().float(),
+    "gathered": lambda logits, tags, mask: -(logits.log_softmax(-1).gather(-1, tags[..., None])[..., 0] * mask).sum(),
+    "binary": lambda logits, tags, mask: F.binary_cross_entropy_with_logits(logits[mask], one_hot(tags, logits)[mask]),
+    "dice": lambda logits, tags, mask: -(logits.softmax(-1) * mask[..., None] * one_hot(tags, logits)).sum(),
+    "row by row": lambda *rows: sum(F.cross_entropy(logits[mask], tags[mask]) for logits, tags, mask in zip(*rows)),
+    "by two masks": lambda logits, tags, mask: (
+        ((losses := each(logits, tags)) * (mask & (tags > 2))).sum() + 2 * (losses * (mask & (tags <= 2))).sum()
+    ),
+}
+
+
+@pytest.mark.parametrize("skips_some", [False, True])
+@pytest.mark.parametrize("classes", [TAGS, 100, None], ids=["tagger", "vocabulary", "no layer"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_heads_gradient_checks_any_loss(name, classes, skips_some):
+    scored = []
+
+    def step(net, batch):
+        ids = batch["input_ids"]
+        mask = ids % 4 != 0 if skips_some else ids != 0
+        scored.append(int(mask.sum()))
+        return LOSSES[name](net(ids), batch["tags"], mask)
+
+    run = fit(Module(Net(classes), step), list(batches()))
+    assert (run.summary.totals["loss_tokens"], run.warnings) == (sum(scored), [])
+
+
+def test_a_tagger_whose_head_runs_on_packed_rows():
+    def step(net, batch):
+        ids, tags, lengths = batch
+        hidden, _ = net.body(pack_padded_sequence(net.embed(ids), lengths, True, False))
+        return F.cross_entropy(net.head(hidden.data), pack_padded_sequence(tags, lengths, True, False).data)
+
+    data = [(batch["input_ids"], batch["tags"], batch["attention_mask"].sum(1)) for batch in batches()]
+    assert fit(Module(Net(TAGS), step), data).summary.totals["loss_tokens"] == sum(batch[2].sum() for batch in data)
+
+
+BY_ROW = {
+    "an answer's span": (T.BertForQuestionAnswering, T.BertConfig(**SIZES), ("start_positions", "end_positions")),
+    "the last token's score": (
+        T.LlamaForSequenceClassification,
+        T.LlamaConfig(**SIZES, pad_token_id=0, num_labels=1),
+        ("labels",),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BY_ROW)
+def test_a_head_that_runs_at_each_token_but_scores_rows_has_no_loss_tokens(name):
+    model, config, targets = BY_ROW[name]
+
+    def step(net, batch):
+        labels = dict.fromkeys(targets, torch.ones(4, dtype=torch.float if config.num_labels == 1 else torch.long))
+        return net(batch["input_ids"], batch["attention_mask"], **labels).loss
+
+    run = fit(Module(model(config), step), list(batches()))
+    assert "tokens" in run.summary.totals and "loss_tokens" not in run.summary.totals
+
+
+def test_integers_that_the_model_takes_as_numbers_are_no_tokens():
+    def step(net, batch):
+        return F.l1_loss(net(batch[0][:, None] / 32768), batch[1][:, None] / 32768)
+
+    sound = torch.randint(1000, (4, 50), dtype=torch.int16)
+    run = fit(Module(nn.Conv1d(1, 1, 1), step), [(sound, sound + 1)] * 5)
+    assert run.summary.totals.keys() == {"batches", "samples", "flops"} and not run.warnings
+
+
+CUTS = {
+    "the last columns": lambda ids: [ids[:, -9:]],
+    "all but the first": lambda ids: [ids[:, 1:]],
+    "stretches of time": lambda ids: ids.split(3, 1),
+    "one row at a time": lambda ids: ids.split(1),
+}
+
+
+@pytest.mark.parametrize("marker", ["lengths", "mask", "mask on the left"])
+@pytest.mark.parametrize("name", CUTS)
+def test_the_padding_of_rows_that_the_step_cuts_and_passes_on_without_a_mask(name, marker):
+    def batch_of(ids):
+        ids = ids.flip(1) if marker == "mask on the left" else ids
+        marks = {"lengths": (ids != 0).sum(1)} if marker == "lengths" else {"attention_mask": ids != 0}
+        return {"input_ids": ids, **marks}
+
+    def step(net, batch):
+        return sum(net(part).square().mean() for part in CUTS[name](batch["input_ids"]))
+
+    data = [batch_of(F.pad(batch["input_ids"], (0, 1))) for batch in batches()]
+    tokens = sum(part.count_nonzero() for batch in data for part in CUTS[name](batch["input_ids"]))
+    assert fit(Module(Net(3), step), data).summary.totals["tokens"] == tokens
