@@ -172,6 +172,23 @@ def test_rows_that_the_step_rounds_up_and_that_are_seldom_short(time):
     check(time, Module(linears(2)), step, [torch.ones(length, 16) for length in lengths])
 
 
+SWITCHES = {"late": lambda step: step >= 70, "early": lambda step: step < 70, "cyclic": lambda step: step % 7 == 6}
+
+
+@pytest.mark.parametrize("depth", [2, 60])  # so that the branch adds many nodes, or under 2%
+@pytest.mark.parametrize("when", SWITCHES)
+def test_a_loss_outside_any_layer_that_is_switched_on_and_off_while_shapes_change(time, when, depth):
+    def step(net, batch):
+        hidden, size = net(batch), len(batch)
+        flops = 3 * depth * WEIGHT * size
+        if SWITCHES[when](module.global_step):
+            hidden, flops = hidden @ hidden.T, flops + 3 * 2 * size * size * 16
+        return hidden.sum(), flops
+
+    module, rng = Module(linears(depth)), random.Random(0)
+    check(time, module, step, [rows(rng.randint(100, 300)) for _ in range(300)])
+
+
 def test_chosen_and_rejected_padded_to_one_width(time):
     def step(net, batch):
         width = max(batch[side]["input_ids"].shape[1] for side in batch)

@@ -18,7 +18,8 @@ from lightning_throughput.flops.predict.features import (
     widths,
 )
 from lightning_throughput.flops.predict.fit import Features
-from lightning_throughput.flops.predict.formula import SAME_ACTIVITY, Formula, Sample
+from lightning_throughput.flops.predict.formula import MOST_BRANCHES, SAME_ACTIVITY, Formula, Sample
+from lightning_throughput.flops.predict.guesses import NO_GUESS, Guess, guess_cost
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 from lightning_throughput.probes.layers import Layer
 
@@ -31,7 +32,6 @@ _WANTED_STANDARD_ERROR = 0.005  # of the mean of a random cost, so that the tota
 _LOOKS_AFTER_A_CHANGE = 3  # to tell a new level from noise
 _COSTS_TO_SHOW_A_DRIFT = 6  # random ones come in order once in 360 times
 _SIMILAR_ACTIVITY = 0.25
-_MOST_EXACT_ACTIVITIES = 4
 _MAX_SAMPLES = 128
 # A row this much longer than any observed may reach a sliding window, or leave an inexact fit behind.
 _EARLY_MARGIN, _LATE_MARGIN = 1.05, 1.5
@@ -40,11 +40,6 @@ _EARLY_MARGIN, _LATE_MARGIN = 1.05, 1.5
 class Prediction(NamedTuple):
     cost: Cost | None  # None if no observed step explains this one
     is_settled: bool  # if not, a step like this one should be observed
-
-
-class Guess(NamedTuple):
-    flops: float
-    error: float  # at most
 
 
 class CostModel:
@@ -61,6 +56,7 @@ class CostModel:
         self._looks_owed = 0
         self._unexplained_size: int | None = None  # of the batch of the last step that nothing explained
         self._formulas: dict[View, Formula] = {}
+        self._proven: Formula | None = None  # the last that was exact and trusted. A new kind of step leaves it so
         self.predict = lru_cache(maxsize=1024)(self._predict)
         self.needs = lru_cache(maxsize=1024)(self._needs)
 
@@ -85,7 +81,7 @@ class CostModel:
 
     def set_view(self, view: View) -> None:
         if view is not self.view:
-            self.view = view
+            self.view, self._proven = view, None
             self._forget_answers()
 
     def learn(self, sample: Sample, after_a_pause: bool) -> bool:
@@ -99,6 +95,8 @@ class CostModel:
         elif self.rows and self.rows.needs_documents and not sample.rows.follows_batch:
             return False
         twins = self._twins(self.view, sample.step) if self.samples else []
+        if self._proven and self.has_new_activity(sample.step):
+            twins = []
         miss = self._miss(sample, twins)
         was_settled = self.predict(self.view, sample.step).is_settled
         self._looks_owed = max(self._looks_owed - 1, 0)
@@ -107,10 +105,14 @@ class CostModel:
                 self.samples, self._misses, self._looks_owed = [], [], _LOOKS_AFTER_A_CHANGE
             else:
                 self._is_noisy = True
-        elif self.samples and not twins:
-            self._misses.append(miss)
+        elif self.samples and not twins and (miss > _FORETOLD or not self._is_of_a_proven_kind(sample.step)):
+            self._misses.append(miss)  # to foretell a proven kind of step again says nothing of the others
         self._is_noisy |= not sample.rows.follows_batch
+        if not self.samples or self._is_noisy or (miss > _FORETOLD and self._is_of_a_proven_kind(sample.step)):
+            self._proven = None
         self._add(sample)
+        if self._is_trusted() and self._formula(self.view).is_exact and not self._is_noisy:
+            self._proven = self._formula(self.view)
         return miss > _FORETOLD or not was_settled
 
     def note_unexplained(self, batch: BatchShapes) -> None:
@@ -119,20 +121,7 @@ class CostModel:
             self.needs.cache_clear()
 
     def guess(self, step: StepShape) -> Guess:
-        """The nearest that we can come to a step that is not explained."""
-        if not self.samples:
-            return Guess(math.nan, math.nan)
-        formula = self._formula(self.view)
-        features = formula.features(step)
-        flops = formula(step, features).model or fmean(sample.rows.cost.model for sample in self.samples)
-        least, most = formula.bounds(features)
-        if most == math.inf:  # it made calls that no sample did
-            usual_calls = min(sum(call.layer in self.view.probes for call in s.step.calls) for s in self.samples)
-            of_new_layers = self._rough_flops_of_new_layers(step)
-            error = flops * max(len(step.calls) / max(usual_calls, 1), 1)
-            return Guess(flops + of_new_layers, error + of_new_layers)
-        flops = min(max(flops, least), most)
-        return Guess(flops, max(flops - least, most - flops))
+        return guess_cost(step, self._formula(self.view), self.samples, self._layers) if self.samples else NO_GUESS
 
     def varies_inside_the_step(self) -> bool:
         """Whether the last two samples got different inputs, though nothing in their batches said so."""
@@ -141,11 +130,6 @@ class CostModel:
         before, last = (sample.step for sample in self.samples[-2:])
         same_batch = batch_features(before.batch, self.view) == batch_features(last.batch, self.view)
         return same_batch and step_features(before, self.view) != step_features(last, self.view)
-
-    def _rough_flops_of_new_layers(self, step: StepShape) -> float:
-        observed = {call.layer for sample in self.samples for call in sample.step.calls}
-        new_calls = [call for call in step.calls if call.layer not in observed and call.shapes]
-        return sum(self._layers[call.layer].rough_flops(call.shapes[0]) for call in new_calls)
 
     def _is_exact_for_each_kind_of_step(self) -> bool:
         """Steps that call other layers, or run more autograd, need not follow the same formula."""
@@ -187,13 +171,24 @@ class CostModel:
             for sample in self.samples
             if _same_activity(sample.step.activity, step.activity) and sample.features(view) == features
         ]
-        return [twin for twin in twins if twin.step.activity in (step.activity, None)] or twins
+        exact = [twin for twin in twins if twin.step.activity in (step.activity, None)]
+        return exact if self._is_a_known_branch(step) else exact or twins
 
     def _miss(self, sample: Sample, twins: list[Sample]) -> float:
         if not self.samples:
             return math.inf
-        expected = _expected_cost(twins).model if twins else self.guess(sample.step).flops
+        known = _expected_cost(twins) if twins else self._proven_cost(sample.step)
+        expected = known.model if known else self.guess(sample.step).flops
         return abs(expected - sample.rows.cost.model) / max(sample.rows.cost.model, 1)
+
+    def _is_of_a_proven_kind(self, step: StepShape) -> bool:
+        return self._proven is not None and step.activity in self._proven.activities
+
+    def _proven_cost(self, step: StepShape) -> Cost | None:
+        if self._proven is None or not self._is_of_a_proven_kind(step):
+            return None
+        features = self._proven.features(step)
+        return self._proven(step, features) if self._proven.extends_to(features) else None
 
     def _is_trusted(self) -> bool:
         """Whether the formula can be used for new shapes without observing them."""
@@ -211,10 +206,10 @@ class CostModel:
         if self.rows is None:
             return Prediction(None, False)
         prediction = self._explain(view, step)
-        if prediction.cost is None and step.calls and step.activity:
-            # The same calls may take another path, as attention does for a batch with no padding.
+        if prediction.cost is None and step.calls and step.activity and not self._is_a_known_branch(step):
+            # The same calls may take a shorter path, as attention does for a batch with no padding.
             for activity in self._formula(view).activities:
-                is_similar = math.isclose(activity, step.activity, rel_tol=_SIMILAR_ACTIVITY)
+                is_similar = (1 - _SIMILAR_ACTIVITY) * activity <= step.activity <= activity
                 if is_similar and (cost := self._explain(view, step._replace(activity=activity)).cost):
                     return Prediction(cost, False)
         return prediction
@@ -222,7 +217,7 @@ class CostModel:
     def _explain(self, view: View, step: StepShape) -> Prediction:
         if twins := self._twins(view, step):
             is_settled = not self._looks_owed and (not self._is_noisy or self._is_trusted())
-            return Prediction(_expected_cost(twins), is_settled and not self._has_new_activity(step))
+            return Prediction(_expected_cost(twins), is_settled and not self.has_new_activity(step))
         formula = self._formula(view)
         if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
             return Prediction(Cost(0, 0), True)  # the step was skipped
@@ -231,16 +226,21 @@ class CostModel:
         if not is_usual and not formula.uses_activity and len(formula.activities) < 3:
             return Prediction(None, False)
         is_trusted = self._is_trusted()
+        if not is_trusted and view is self.view and (cost := self._proven_cost(step)):
+            return Prediction(cost, not self._is_too_long(features))
         was_nearly_right = len(self._misses) > 1 and self._misses[-1] <= _NEARLY_RIGHT
         if is_trusted or was_nearly_right or len(self.samples) >= _SAMPLES_TO_SETTLE:
             is_explained = formula.extends_to(features)
         else:
-            is_explained = formula.is_exact and formula.observations.is_a_mix(features)
+            # A branch's extra work is no constant, as a mix with the other branches' steps would take it to be.
+            is_new_branch = self._proven is not None and not self._is_of_a_proven_kind(step)
+            is_explained = formula.is_exact and not is_new_branch and formula.observations.is_a_mix(features)
         if not is_explained:
             return Prediction(None, False)
         self._has_used_inexact_formula |= not formula.is_exact
         is_settled = is_trusted and (is_usual or formula.uses_activity) and not self._relies_on_a_part(view, features)
-        return Prediction(formula(step, features), is_settled and not self._is_too_long(features))
+        is_new = self._is_too_long(features) or self.has_new_activity(step)
+        return Prediction(formula(step, features), is_settled and not is_new)
 
     def _needs(self, batch: BatchShapes) -> bool:
         """Whether a step should be observed, going by its batch alone."""
@@ -252,7 +252,7 @@ class CostModel:
             return False
         if not formula.batch_observations.keeps_ratios(features) or self._is_too_long(features):
             return True
-        return not self._is_trusted() or self._is_like_an_unexplained_one(batch)
+        return not (self._is_trusted() or self._proven) or self._is_like_an_unexplained_one(batch)
 
     def _is_like_an_unexplained_one(self, batch: BatchShapes) -> bool:
         """Whether its size is nearer to that of the last unexplained batch than to any observed one's.
@@ -264,10 +264,18 @@ class CostModel:
         nearest = min(abs(_size(sample.step.batch) - _size(batch)) for sample in self.samples)
         return abs(self._unexplained_size - _size(batch)) < nearest
 
-    def _has_new_activity(self, step: StepShape) -> bool:
+    def has_new_activity(self, step: StepShape) -> bool:
         """One more node is most often logging, but it may be a large matmul. Where that is usual, we look no more."""
-        known = {sample.step.activity for sample in self.samples} - {None}
-        return step.activity is not None and step.activity not in known and len(known) < _MOST_EXACT_ACTIVITIES
+        known = self._activities()
+        return step.activity is not None and step.activity not in known and len(known) < MOST_BRANCHES
+
+    def _is_a_known_branch(self, step: StepShape) -> bool:
+        """Then steps of a similar activity need not speak for it."""
+        known = self._activities()
+        return step.activity in known and len(known) <= MOST_BRANCHES
+
+    def _activities(self) -> set[int | None]:
+        return {sample.step.activity for sample in self.samples} - {None}
 
     def _relies_on_a_part(self, view: View, features: Features) -> bool:
         whole = [sample.features(view) for sample in self.samples if sample.step.is_whole]

@@ -26,6 +26,8 @@ from lightning_throughput.flops.predict.strides import Convolution, fit_convolut
 
 SAME_ACTIVITY = 0.02  # logging and the like add a node now and then
 _MAX_CROSSED_INPUTS = 4
+MOST_BRANCHES = 4  # with more activities than this, they differ by chance and not by the kind of step
+_SPARE_SAMPLES = 2  # beyond those that determine a fit by branch, which has features enough to pass through any few
 
 
 @dataclass(eq=False)
@@ -56,11 +58,18 @@ class _Cross(NamedTuple):
         return math.prod(sizes) / rows if rows else 0
 
 
+class _InBranch(NamedTuple):
+    """A feature, in the steps that take one branch. No probe sees a loss that is switched on, but autograd grows."""
+
+    activity: float
+    name: Hashable
+
+
 class Formula:
     """Fitted to `samples`. The first step of a run may be left out of those, and be only among `all_samples`."""
 
     def __init__(self, samples: list[Sample], all_samples: list[Sample], view: View) -> None:
-        self._view = view
+        self.view = view
         self.batch_points = [batch_features(s.step.batch, view) for s in all_samples if s.step.is_whole]
         self.batch_observations = Observations(self.batch_points)
         self.longest_rows: dict[Input, float] = {}
@@ -76,14 +85,17 @@ class Formula:
         self._coarsest = self._convolutions.coarsest() if self._convolutions else ()
         self.is_strided = bool(self._coarsest)
         self._crosses: list[_Cross] = []
+        self._branches: list[int] = []  # the activities whose steps have a cost of their own
         self._crosses = _crosses(Observations([self.features(sample.step) for sample in samples]))
         self.points = [self.features(sample.step) for sample in samples]
-        self.observations = Observations(self.points)
 
         costs = [sample.rows.cost for sample in samples]
         self._costs = [cost.model for cost in costs]
         rest = [cost.model - self._convolved(sample.step) for sample, cost in zip(samples, costs)]
-        chosen, self._rest = self._best_fit(rest)
+        chosen, self._rest = _best_fit(self.points, rest)
+        if not self._rest.is_exact and 1 < len(self.activities) <= MOST_BRANCHES:
+            chosen, self._rest = self._fit_by_branch(rest) or (chosen, self._rest)
+        self.observations = Observations(self.points)
         self._square = _fit_if_any(chosen, [cost.palm - cost.model for cost in costs])
         self._recompute = _fit_if_any(chosen, [cost.recompute for cost in costs])
         self._spared = _fit_if_any(chosen, [cost.spared_by_precision for cost in costs])
@@ -92,15 +104,16 @@ class Formula:
         self.error = self._rest.error * sum(rest) / max(sum(cost.model for cost in costs), 1)
 
     def features(self, step: StepShape) -> Features:
-        features = step_features(step, self._view)
+        features = step_features(step, self.view)
         for cross in self._crosses:
             features[cross] = cross.value(features)
-        if self._coarsest and len(dims := dimensions(step, self._view)) == self._dimension_count:
+        if self._coarsest and len(dims := dimensions(step, self.view)) == self._dimension_count:
             positions = math.prod(size(dims) for size in self._coarsest)
             features["strided positions"] = positions
             features["strided pairs"] = positions * math.prod(size(dims) for size in self._coarsest if size.stride > 1)
         if self.activities and step.is_whole:
             features[ACTIVITY] = self._nearest_activity(step.activity)
+            features.update(_in_branch(features, self._branches))
         return features
 
     def extends_to(self, features: Features) -> bool:
@@ -129,6 +142,8 @@ class Formula:
     def _nearest_activity(self, activity: int | None) -> int:
         if activity is None:
             return median_low(self.activities)
+        if activity in self.activities and len(self.activities) <= MOST_BRANCHES:
+            return activity
         return next(
             (known for known in self.activities if math.isclose(known, activity, rel_tol=SAME_ACTIVITY)), activity
         )
@@ -136,27 +151,46 @@ class Formula:
     def _convolved(self, step: StepShape) -> float:
         if self._convolutions is None:
             return 0
-        dims = dimensions(step, self._view)
+        dims = dimensions(step, self.view)
         return self._convolutions(dims) if len(dims) == self._dimension_count else 0
 
-    def _best_fit(self, costs: list[float]) -> tuple[Observations, LinearFit]:
-        """The fewer features suffice, the sooner the fit foretells new steps. So more must halve its error."""
-        tiers: list[Callable[[Hashable], bool]] = [_is_of_a_layer, lambda name: name != ACTIVITY, lambda name: True]
-        best = None
-        for is_used in tiers:
-            observations = Observations([{k: v for k, v in point.items() if is_used(k)} for point in self.points])
-            fit = observations.fit(costs)
-            if best is None or fit.error < best[1].error / 2:
-                best = observations, fit
-            if fit.is_exact:
-                break
-        assert best
-        return best
+    def _fit_by_branch(self, costs: list[float]) -> tuple[Observations, LinearFit] | None:
+        """None unless it is exact. The steps that run least autograd are the base, to which the others add."""
+        branches = self.activities[1:]
+        points = [point | _in_branch(point, branches) for point in self.points]
+        chosen, fit = _best_fit(points, costs)
+        if not fit.is_exact or len(fit.weights) + _SPARE_SAMPLES > len(points):
+            return None
+        self._branches, self.points = branches, points
+        return chosen, fit
+
+
+def _in_branch(features: Features, branches: list[int]) -> Features:
+    if features.get(ACTIVITY) not in branches:
+        return {}
+    return {_InBranch(features[ACTIVITY], name): value for name, value in features.items() if name != ACTIVITY}
+
+
+def _best_fit(points: list[Features], costs: list[float]) -> tuple[Observations, LinearFit]:
+    """The fewer features suffice, the sooner the fit foretells new steps. So more must halve its error."""
+    tiers: list[Callable[[Hashable], bool]] = [_is_of_a_layer, lambda name: name != ACTIVITY, lambda name: True]
+    best = None
+    for is_used in tiers:
+        observations = Observations([{k: v for k, v in point.items() if is_used(k)} for point in points])
+        fit = observations.fit(costs)
+        if best is None or fit.error < best[1].error / 2:
+            best = observations, fit
+        if fit.is_exact:
+            break
+    assert best
+    return best
 
 
 def _is_of_a_layer(name: Hashable) -> bool:
     if isinstance(name, Feature):
         return not name.input.is_in_batch
+    if isinstance(name, _InBranch):
+        return _is_of_a_layer(name.name)
     if isinstance(name, _Cross):
         return not name.queries.is_in_batch and not name.keys.is_in_batch
     return name == STEP

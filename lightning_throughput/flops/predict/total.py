@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_throughput.counting.grid import Grid
-from lightning_throughput.flops.predict.cost_model import CostModel, Guess
+from lightning_throughput.flops.predict.cost_model import CostModel
 from lightning_throughput.flops.predict.features import StepShape, View
+from lightning_throughput.flops.predict.guesses import Guess
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
 
 _MAX_WAITING = 512
@@ -64,10 +65,11 @@ class FlopTotal:
 
     def add(self, estimate: Estimate, grids: list[Grid]) -> Cost | None:
         cost = estimate.price(grids)
-        if cost is not None:
+        if cost is not None and (estimate.cost or not estimate.model.has_new_activity(estimate.step)):
             self._flops += cost.model
             return cost
-        guess = estimate.model.guess(estimate.step)
+        # One that is priced as a similar step waits too, in case its own kind turns out to cost more or less.
+        guess = Guess(cost.model, 0.0) if cost else estimate.model.guess(estimate.step)
         if estimate.model.rows and estimate.has_new_documents(grids):  # they could spare most of its attention
             guess = guess._replace(error=guess.error + guess.flops * estimate.model.rows.attention_share)
         # A later step's ids may be copied over these.
@@ -78,7 +80,7 @@ class FlopTotal:
             self._flops += guess.flops
             self._error += guess.error
             self._given_up += 1
-        return None
+        return cost
 
     def correct(self, missed_flops: float) -> None:
         self._flops += missed_flops
