@@ -55,8 +55,8 @@ def causal_pairs(length, window=None):
     return sum(min(position + 1, window or length) for position in range(length))
 
 
-def llama_flops(positions, pairs, mlp=MLP):
-    return 6 * (LAYERS * (PROJECTIONS + mlp) + WIDTH * VOCAB) * positions + PAIR * pairs
+def llama_flops(positions, pairs, mlp=MLP, layers=LAYERS):
+    return 6 * (layers * (PROJECTIONS + mlp) + WIDTH * VOCAB) * positions + PAIR // LAYERS * layers * pairs
 
 
 def lora_flops(positions, pairs):

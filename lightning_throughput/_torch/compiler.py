@@ -10,8 +10,6 @@ import torch
 
 from lightning_throughput.patching import Patches
 
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
-
 
 def on_compile(callback: Callable[[Any], None], patches: Patches) -> None:
     """Call back whenever torch compiles, autotunes or records a CUDA graph."""
@@ -51,7 +49,8 @@ def compiles_autograd() -> bool:
 
 def is_tracing() -> bool:
     """True while the compiler, or DTensor's shape propagation, runs operators on fake tensors."""
-    return torch._C._get_dispatch_mode(_FAKE) is not None or torch._guards.CompileContext.try_get() is not None
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return fake_mode is not None or torch._guards.CompileContext.try_get() is not None
 
 
 def tolerates_dispatch_modes() -> bool:

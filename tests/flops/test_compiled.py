@@ -87,8 +87,10 @@ def test_a_replayed_graph_whose_kernels_never_reach_the_dispatcher(monkeypatch):
 @needs_compiled_flops
 def test_llama_with_dynamic_shapes():
     widths = [12, 20, 17, 9, 25, 14, 22, 11]
-    run = fit(Module(torch.compile(llama(), dynamic=True), lm_loss), [padded([w, 5, 7]) for w in widths])
-    assert step_flops(run) == pytest.approx([llama_flops(3 * w, 3 * causal_pairs(w)) for w in widths], rel=M.ROTARY)
+    net = torch.compile(llama(num_hidden_layers=1), dynamic=True)  # each layer takes half a minute to compile
+    run = fit(Module(net, lm_loss), [padded([w, 5, 7]) for w in widths])
+    expected = [llama_flops(3 * w, 3 * causal_pairs(w), layers=1) for w in widths]
+    assert step_flops(run) == pytest.approx(expected, rel=M.ROTARY)
 
 
 @needs_compiled_flops
