@@ -48,7 +48,9 @@ class LossRuleChoice:
         gets_gradient = list(map(snapshot.read_now, gradients_of(head_calls)))
         witnessed = sum(int(np.count_nonzero(positions)) for positions in gets_gradient)
         if plan.roles and not (plan.has_grad or head_calls or reading.sums):
-            witnessed = _scored_without_gradients(witness, grids)
+            witnessed = _scored_by_cross_entropies(witness, grids)
+        elif head_calls and not witness.head_calls:  # dropout may take all of a tagger's few logits out of the gradient
+            witnessed = max(witnessed, _scored_by_cross_entropies(witness, grids))
         if not witnessed:
             if self._agreed is None:
                 self._choose_unchecked(possible, bool(head_calls), plan.ignores_labels)
@@ -80,8 +82,8 @@ class LossRuleChoice:
             self.rule = next((rule for rule in _NEED_NO_CHECK if rule in possible), self.rule)
 
 
-def _scored_without_gradients(witness: Witness, grids: list[Grid]) -> int:
-    """By the cross-entropies of an evaluation that are over tokens, and not over samples. 0 if they cannot tell."""
+def _scored_by_cross_entropies(witness: Witness, grids: list[Grid]) -> int:
+    """By those that are over tokens, and not over samples. 0 if they cannot tell."""
     rows, positions = sum(grid.rows for grid in grids), sum(grid.rows * grid.width for grid in grids)
     scored = 0
     for loss in witness.operators.cross_entropies:

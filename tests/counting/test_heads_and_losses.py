@@ -69,6 +69,15 @@ def test_the_heads_gradient_checks_any_loss(name, classes, skips_some):
     assert (run.summary.totals["loss_tokens"], run.warnings) == (sum(scored), [])
 
 
+def test_a_token_whose_logits_are_all_dropped_out_is_scored_all_the_same():
+    def step(net, batch):
+        tags = (batch["tags"] % 2).masked_fill(batch["attention_mask"] == 0, -100)
+        return F.cross_entropy(F.dropout(net(batch["input_ids"])).flatten(0, 1), tags.flatten())
+
+    data = list(batches())
+    assert fit(Module(Net(2), step), data).summary.totals["loss_tokens"] == sum(b["attention_mask"].sum() for b in data)
+
+
 def test_a_tagger_whose_head_runs_on_packed_rows():
     def step(net, batch):
         ids, tags, lengths = batch
