@@ -135,7 +135,9 @@ class Counter:
         return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
 
     def _tagger_calls(self, witness: Witness, parts: Sequence[Batch]) -> list[HeadCall]:
-        for part in parts if self._reader.plan.roles else ():
+        if not (self._reader.plan.roles and witness.last_calls_by_token):
+            return []
+        for part in parts:
             layout = self._reader.layouts.of(part.signature)
             for text in self._reader.batch_texts(part, layout):
                 if calls := tagger_calls(witness, layout.fields, text):
@@ -152,14 +154,15 @@ class Counter:
             fields += layout.fields
             batch_texts += reader.batch_texts(part, layout)
         reader.plan.learn(calls, witness, fields, batch_texts, self._hints)
-        if all(role is Role.TARGET for _, role in reader.plan.calls_to_count(calls)):  # or else tokens show the padding
+        counted = reader.plan.calls_to_count(calls)
+        if all(role is Role.TARGET for _, role in counted):  # or else tokens show the padding
             for part in parts:
                 reader.sequences.learn(reader.layouts.of(part.signature).sequences, part.values, witness)
         reader.check_masks(batch_texts, calls)
         reader.always_keeps_ids |= witness.operators.keeps_to_documents
         self._padding.known_ids |= reader.plan.pad_ids
         if len(batch_texts) == len(reader.plan.roles) == 1:
-            learn_pad_id(batch_texts[0], [call for call, _ in reader.plan.calls_to_count(calls)], self._padding)
+            learn_pad_id(batch_texts[0], [call for call, _ in counted], self._padding)
         self.tapped = frozenset(reader.plan.roles) | reader.plan.callers
         self.trained_embeddings = frozenset(reader.plan.roles if reader.plan.has_grad else ())
         self._masks_change |= witness.mask_copies.any_has_changed

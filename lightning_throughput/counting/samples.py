@@ -68,6 +68,7 @@ def sample_rules(
     if hints.stacked:
         return _rules_for_stacked_strings(fields, hints)
     likely = list(_likely_rules(fields, arrays))
+    # That a batch is a pair, such as (x, y), is no evidence that it holds two examples.
     lists = [items for items in _lists(fields) if items.path or items.shape[0] > 2 or not likely]
     possible = [SampleRule(field.pattern) for field in [*arrays[:4], *lists]]
     grid = next((field for field in arrays if field.ndim > 1), None)

@@ -28,13 +28,13 @@ class SequenceChoice:
         self._time_axes: dict[Hashable, int] = {}  # of the proposals that a signal's own padding has confirmed
         self._spans_width: dict[Hashable, bool] = {}  # the longest row was as long as an axis, in every observed batch
         self._verdicts: Counter[Hashable] = Counter()  # observed batches that it could describe, less the others
-        self._ruled_out: set[Hashable] = set()
         self._padding = _Padding.RUNS
 
     def learn(self, proposals: list[PaddedSequence], values: list[Any], witness: Witness) -> None:
         """This waits for the device."""
         for proposal in proposals:
-            if proposal.key not in self._ruled_out and proposal.key not in self._time_axes:
+            is_ruled_out = self._verdicts[proposal.key] < 0 and not proposal.is_named
+            if not is_ruled_out and proposal.key not in self._time_axes:
                 self._check(proposal, values)
         if chosen := self._choose(proposals):
             lengths = chosen.lengths(snapshot.read_now(chosen.marker_in(values))).clip(max=max(chosen.widths))
@@ -53,7 +53,7 @@ class SequenceChoice:
         for proposal in proposals:
             if proposal.key in self._time_axes:
                 return proposal._replace(time_axes=(self._time_axes[proposal.key],))
-        possible = [one for one in proposals if one.key not in self._ruled_out and self._verdicts[one.key] >= 0]
+        possible = [proposal for proposal in proposals if self._verdicts[proposal.key] >= 0]
         spanning = [proposal for proposal in possible if self._spans_width.get(proposal.key)]
         named = [proposal for proposal in possible if proposal.is_named]
         return next(iter([one for one in spanning if one.is_named] or spanning or named), None)
@@ -76,10 +76,8 @@ class SequenceChoice:
         self._spans_width[proposal.key] = spans_width and self._spans_width.get(proposal.key, True)
 
     def _doubt(self, proposal: PaddedSequence) -> None:
-        """One odd batch does not outweigh a plain name."""
-        self._verdicts[proposal.key] -= 1
-        if not proposal.is_named:
-            self._ruled_out.add(proposal.key)
+        """One odd batch rules out a marker with no plain name, but is only one vote against one that has it."""
+        self._verdicts[proposal.key] = self._verdicts[proposal.key] - 1 if proposal.is_named else -1
 
 
 def _could_be_nothing_else(proposal: PaddedSequence) -> bool:
@@ -91,7 +89,7 @@ def _possible_lengths(proposal: PaddedSequence, values: list[Any]) -> np.ndarray
     if not _holds_real_numbers(values[proposal.marker.position]):
         return None
     lengths = proposal.lengths(snapshot.read_now(proposal.marker_in(values)))
-    if (lengths % 1).any() or lengths.min() < 0 or not lengths.max() > 0:
+    if (lengths % 1).any() or lengths.min() < 0 or lengths.max() == 0:
         return None
     if proposal.is_mask:
         mask = proposal.mask_in(values)

@@ -20,14 +20,14 @@ def tagger_calls(witness: Witness, fields: list[Field], text: Source) -> list[He
     is_by_row = bool(losses) and all(loss.positions == text.rows for loss in losses)  # as for the span of an answer
     if not calls or is_by_row:
         return []
-    for field in _unused_by_the_model(witness, fields, text):
+    for field in _possible_targets(witness, fields, text):
         per_token = math.prod(field.shape[2:])
         if per_token == calls[0].classes or (per_token == 1 and field.kind != "float"):
             return calls
     return []
 
 
-def _unused_by_the_model(witness: Witness, fields: list[Field], text: Source) -> Iterator[Field]:
+def _possible_targets(witness: Witness, fields: list[Field], text: Source) -> Iterator[Field]:
     """The fields that the step reads and that have the text's shape, but are neither embedded nor a mask."""
     embedded = {operators.storage_of(call.ids) for call in witness.calls}
     for field in fields:

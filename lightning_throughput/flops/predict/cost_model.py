@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from statistics import fmean
 from typing import NamedTuple
 
 from lightning_throughput.flops.predict.features import (
@@ -18,9 +17,10 @@ from lightning_throughput.flops.predict.features import (
     widths,
 )
 from lightning_throughput.flops.predict.fit import Features
-from lightning_throughput.flops.predict.formula import MOST_BRANCHES, SAME_ACTIVITY, Formula, Sample
+from lightning_throughput.flops.predict.formula import Formula, Sample
 from lightning_throughput.flops.predict.guesses import NO_GUESS, Guess, guess_cost
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
+from lightning_throughput.flops.predict.twins import expected_cost, has_new_activity, is_a_known_branch, twins_of
 from lightning_throughput.probes.layers import Layer
 
 _FORETOLD = 0.001  # a prediction this close was right
@@ -30,7 +30,6 @@ _SAMPLES_TO_TRUST_STRIDES = 8  # with fewer, several strides fit
 _SAMPLES_TO_SETTLE = 10  # after this many we stop hoping for an exact fit, and take the best one
 _WANTED_STANDARD_ERROR = 0.005  # of the mean of a random cost, so that the total is within 1%
 _LOOKS_AFTER_A_CHANGE = 3  # to tell a new level from noise
-_COSTS_TO_SHOW_A_DRIFT = 6  # random ones come in order once in 360 times
 _SIMILAR_ACTIVITY = 0.25
 _MAX_SAMPLES = 128
 # A row this much longer than any observed may reach a sliding window, or leave an inexact fit behind.
@@ -94,8 +93,8 @@ class CostModel:
             self.samples, self._is_noisy = [], False  # now we know where the batch marks its documents
         elif self.rows and self.rows.needs_documents and not sample.rows.follows_batch:
             return False
-        twins = self._twins(self.view, sample.step) if self.samples else []
-        if self._proven and self.has_new_activity(sample.step):
+        twins = twins_of(sample.step, self.samples, self.view)
+        if self._proven and has_new_activity(sample.step, self.samples):
             twins = []
         miss = self._miss(sample, twins)
         was_settled = self.predict(self.view, sample.step).is_settled
@@ -164,20 +163,10 @@ class CostModel:
             self._formulas[view] = formula
         return self._formulas[view]
 
-    def _twins(self, view: View, step: StepShape) -> list[Sample]:
-        features = step_features(step, view)
-        twins = [
-            sample
-            for sample in self.samples
-            if _same_activity(sample.step.activity, step.activity) and sample.features(view) == features
-        ]
-        exact = [twin for twin in twins if twin.step.activity in (step.activity, None)]
-        return exact if self._is_a_known_branch(step) else exact or twins
-
     def _miss(self, sample: Sample, twins: list[Sample]) -> float:
         if not self.samples:
             return math.inf
-        known = _expected_cost(twins) if twins else self._proven_cost(sample.step)
+        known = expected_cost(twins) if twins else self._proven_cost(sample.step)
         expected = known.model if known else self.guess(sample.step).flops
         return abs(expected - sample.rows.cost.model) / max(sample.rows.cost.model, 1)
 
@@ -206,7 +195,7 @@ class CostModel:
         if self.rows is None:
             return Prediction(None, False)
         prediction = self._explain(view, step)
-        if prediction.cost is None and step.calls and step.activity and not self._is_a_known_branch(step):
+        if prediction.cost is None and step.calls and step.activity and not is_a_known_branch(step, self.samples):
             # The same calls may take a shorter path, as attention does for a batch with no padding.
             for activity in self._formula(view).activities:
                 is_similar = (1 - _SIMILAR_ACTIVITY) * activity <= step.activity <= activity
@@ -215,9 +204,9 @@ class CostModel:
         return prediction
 
     def _explain(self, view: View, step: StepShape) -> Prediction:
-        if twins := self._twins(view, step):
+        if twins := twins_of(step, self.samples, view):
             is_settled = not self._looks_owed and (not self._is_noisy or self._is_trusted())
-            return Prediction(_expected_cost(twins), is_settled and not self.has_new_activity(step))
+            return Prediction(expected_cost(twins), is_settled and not has_new_activity(step, self.samples))
         formula = self._formula(view)
         if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
             return Prediction(Cost(0, 0), True)  # the step was skipped
@@ -239,7 +228,7 @@ class CostModel:
             return Prediction(None, False)
         self._has_used_inexact_formula |= not formula.is_exact
         is_settled = is_trusted and (is_usual or formula.uses_activity) and not self._relies_on_a_part(view, features)
-        is_new = self._is_too_long(features) or self.has_new_activity(step)
+        is_new = self._is_too_long(features) or has_new_activity(step, self.samples)
         return Prediction(formula(step, features), is_settled and not is_new)
 
     def _needs(self, batch: BatchShapes) -> bool:
@@ -264,19 +253,6 @@ class CostModel:
         nearest = min(abs(_size(sample.step.batch) - _size(batch)) for sample in self.samples)
         return abs(self._unexplained_size - _size(batch)) < nearest
 
-    def has_new_activity(self, step: StepShape) -> bool:
-        """One more node is most often logging, but it may be a large matmul. Where that is usual, we look no more."""
-        known = self._activities()
-        return step.activity is not None and step.activity not in known and len(known) < MOST_BRANCHES
-
-    def _is_a_known_branch(self, step: StepShape) -> bool:
-        """Then steps of a similar activity need not speak for it."""
-        known = self._activities()
-        return step.activity in known and len(known) <= MOST_BRANCHES
-
-    def _activities(self) -> set[int | None]:
-        return {sample.step.activity for sample in self.samples} - {None}
-
     def _relies_on_a_part(self, view: View, features: Features) -> bool:
         whole = [sample.features(view) for sample in self.samples if sample.step.is_whole]
         if len(whole) == len(self.samples):
@@ -294,15 +270,3 @@ class CostModel:
 
 def _size(batch: BatchShapes) -> int:
     return sum(math.prod(shape) for _, shape in batch)
-
-
-def _same_activity(first: int | None, second: int | None) -> bool:
-    return first is None or second is None or math.isclose(first, second, rel_tol=SAME_ACTIVITY)
-
-
-def _expected_cost(twins: list[Sample]) -> Cost:
-    """Their mean, or the last if the cost drifts one way, as that of a queue that fills does."""
-    flops = [twin.rows.cost.model for twin in twins]
-    if len(set(flops)) >= _COSTS_TO_SHOW_A_DRIFT and flops in (sorted(flops), sorted(flops, reverse=True)):
-        return twins[-1].rows.cost
-    return Cost._make(map(fmean, zip(*(twin.rows.cost for twin in twins))))

@@ -9,6 +9,7 @@ from lightning_throughput.flops.predict.cost_model import CostModel
 from lightning_throughput.flops.predict.features import StepShape, View
 from lightning_throughput.flops.predict.guesses import Guess
 from lightning_throughput.flops.predict.rows import Cost, RowCosts
+from lightning_throughput.flops.predict.twins import has_new_activity
 
 _MAX_WAITING = 512
 # The total may hold guesses for unexplained micro-batches, while they cannot put it further off than this.
@@ -65,7 +66,7 @@ class FlopTotal:
 
     def add(self, estimate: Estimate, grids: list[Grid]) -> Cost | None:
         cost = estimate.price(grids)
-        if cost is not None and (estimate.cost or not estimate.model.has_new_activity(estimate.step)):
+        if cost is not None and (estimate.cost or not has_new_activity(estimate.step, estimate.model.samples)):
             self._flops += cost.model
             return cost
         # One that is priced as a similar step waits too, in case its own kind turns out to cost more or less.
