@@ -11,25 +11,32 @@ _TILED_IMAGES = {"image_sizes", "pixel_attention_mask", "aspect_ratio_ids"}  # t
 _LONGEST_UNNAMED_CLIP = 32
 
 
-def count_frames(fields: list[Field], model_ignores_order: bool) -> float | None:
-    """None if the batch holds no video, and NaN if its frames cannot be counted.
-
-    `model_ignores_order`: an observed step ran 2-D convolutions, and nothing that follows time.
-    """
+def count_frames(fields: list[Field], unnamed_are_bags: bool) -> float | None:
+    """None if the batch holds no video, and NaN if its frames cannot be counted."""
     if any(field.name == "video_grid_thw" for field in fields):
         return math.nan  # it is cut into patches, and only the model knows how many frames one spans
-    pixels = [field for field in fields if field.kind in ("float", "byte") and not _NOT_PIXELS.search(field.name)]
-    if named := [field for field in pixels if VIDEO_NAME.search(field.name) and field.ndim >= 4]:
+    if named := [field for field in _pixels(fields) if VIDEO_NAME.search(field.name) and field.ndim >= 4]:
         return _named_frames(named)
-    unnamed = [field for field in pixels if field.ndim >= 5 and not _STILLS.search(field.name)]
-    if not unnamed or any(field.name in _TILED_IMAGES for field in fields):
+    unnamed = unnamed_clips(fields)
+    if not unnamed or unnamed_are_bags or any(field.name in _TILED_IMAGES for field in fields):
         return None
     clips = unnamed[0]
-    is_segmented = any(field.kind != clips.kind and field.shape[-3:] == clips.shape[-3:] for field in fields)
-    is_bag = model_ignores_order and (clips.shape[0] == 1 or clips.shape[1] > _LONGEST_UNNAMED_CLIP)
-    if is_segmented or is_bag:
-        return None
+    if any(field.kind != clips.kind and field.shape[-3:] == clips.shape[-3:] for field in fields):
+        return None  # a volume, with a class for each voxel
     return _most_frames([field for field in unnamed if field.pattern == clips.pattern], is_named=False)
+
+
+def unnamed_clips(fields: list[Field]) -> list[Field]:
+    return [field for field in _pixels(fields) if field.ndim >= 5 and not _STILLS.search(field.name)]
+
+
+def is_shaped_like_bags(clips: Field) -> bool:
+    """Of tiles from one slide, which are many and come one bag at a time."""
+    return clips.shape[0] == 1 or clips.shape[1] > _LONGEST_UNNAMED_CLIP
+
+
+def _pixels(fields: list[Field]) -> list[Field]:
+    return [field for field in fields if field.kind in ("float", "byte") and not _NOT_PIXELS.search(field.name)]
 
 
 def _named_frames(named: list[Field]) -> float | None:

@@ -41,7 +41,12 @@ def read_grid(text: TextCopy, targets: Targets | None, padding: PaddingFinder) -
         starts, real_by_documents = _read_documents(text, ids, real, padding)
         real = real_by_documents if real is None else real
     if ids is not None and text.mask_kind == "square":
-        real = _both(real, padding.by_pad_token_id(ids))
+        # Where it hides nothing, a row's padding may be a block of its own, or part of a causal triangle.
+        hides_nothing = real is not None and real.all()
+        by_ids = (
+            padding.real_tokens(ids, targets, starts is not None) if hides_nothing else padding.by_pad_token_id(ids)
+        )
+        real = _both(real, by_ids)
     elif ids is not None and real is None:
         real = padding.real_tokens(ids, targets, has_documents=starts is not None)
     if real is None:
@@ -110,13 +115,17 @@ def _with_first_column(breaks: np.ndarray) -> np.ndarray:
 
 def _read_documents(
     text: TextCopy, ids: np.ndarray | None, real: np.ndarray | None, padding: PaddingFinder
-) -> tuple[np.ndarray, np.ndarray | None]:
+) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The starts of documents, and which tokens are real if the same field shows padding."""
     assert text.documents
     documents = text.documents.array
     if text.documents_kind == "boundaries":
         return _read_boundaries(text, documents.reshape(-1))
-    if text.documents_kind == "ids":
+    if text.documents_kind == "lengths":
+        return _read_lengths(text, documents.reshape(text.rows, -1))
+    if text.documents_kind == "segments" and not _numbers_documents(documents):
+        return None, None
+    if text.documents_kind in ("ids", "segments"):
         return _with_first_column(documents[:, 1:] != documents[:, :-1]), None
     if documents.ndim == 3:
         # Rotary positions of several axes stand still within an image. Only at a document's start are all of them 0.
@@ -135,6 +144,22 @@ def _restarts(positions: np.ndarray, real: np.ndarray | None) -> np.ndarray:
         goes_back &= real[:, 1:] != 0
     restarts = goes_back & (later <= HIGHEST_FIRST_POSITION)
     return restarts if 2 * np.count_nonzero(restarts) >= np.count_nonzero(goes_back) else np.zeros_like(restarts)
+
+
+def _numbers_documents(segments: np.ndarray) -> bool:
+    """Upwards from 1, with 0 on padding. The two sentences of a pair are numbered from 0, and speakers take turns."""
+    later = segments[:, 1:]
+    return bool((segments[:, 0] == 1).all() and ((later >= segments[:, :-1]) | (later == 0)).all())
+
+
+def _read_lengths(text: TextCopy, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Those of each row's documents, filled up with 0."""
+    ends = lengths.clip(min=0).cumsum(-1)
+    real = np.arange(text.width) < ends[:, -1:]
+    starts = np.zeros((text.rows, text.width + 1), bool)
+    np.put_along_axis(starts, ends.clip(max=text.width), True, axis=1)
+    starts[:, 0] = True
+    return starts[:, :-1], None if real.all() else real
 
 
 def _read_boundaries(text: TextCopy, boundaries: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lightning_throughput.counting.fields import Batch, Field, Signature, describe, fields_of
-from lightning_throughput.counting.frames import count_frames
+from lightning_throughput.counting.frames import count_frames, is_shaped_like_bags, unnamed_clips
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.names import AmbiguousError, Text, find_texts
 from lightning_throughput.counting.sample_choice import SampleChoice
@@ -38,14 +38,15 @@ class Layouts:
     def __init__(self, hints: Hints) -> None:
         self._hints = hints
         self._samples = SampleChoice(hints)
-        self._model_ignores_order = False
+        self._has_bags: bool | None = None  # settled once, so that a short last batch is read like the others
         self.of = lru_cache(maxsize=_CACHED_SHAPES)(self._find)
 
     def learn(self, batch: Batch, witness: Witness) -> None:
-        if self._samples.learn(fields_of(batch.signature), batch.values, witness.axes):
+        fields = fields_of(batch.signature)
+        if self._samples.learn(fields, batch.values, witness.axes):
             self.of.cache_clear()
-        if witness.ignores_order != self._model_ignores_order:
-            self._model_ignores_order = witness.ignores_order
+        if self._has_bags is None and (clips := unnamed_clips(fields)):
+            self._has_bags = witness.ignores_order and is_shaped_like_bags(clips[0])
             self.of.cache_clear()
 
     def _find(self, signature: Signature) -> Layout:
@@ -54,7 +55,7 @@ class Layouts:
         counts: Counts = {"samples": math.nan}
         if rule:
             counts["samples"] = 0 if rule.is_index else rule.samples_in(fields)
-        if (frames := count_frames(fields, self._model_ignores_order)) is not None:
+        if (frames := count_frames(fields, bool(self._has_bags))) is not None:
             counts["frames"] = frames
         try:
             texts, may_hold_tokens = find_texts(fields, self._hints), False

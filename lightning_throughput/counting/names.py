@@ -20,6 +20,8 @@ _SHIFTED_LABELS = ("shift_labels", "targets", "target", "target_ids")
 _LOSS_MASKS = ("loss_mask", "target_mask", "label_mask", "labels_mask", "completion_mask", "assistant_masks")
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens", "cu_seqlens_q", "cu_seqlens")
 _DOCUMENT_IDS = ("seq_idx", "document_ids", "doc_ids", "sequence_id", "sequence_ids")
+_DOCUMENT_LENGTHS = ("doc_lens", "doc_lengths", "document_lengths", "seq_lens", "seq_lengths", "seqlens")
+_SEGMENT_IDS = ("segment_ids", "decoder_segment_ids", "inputs_segmentation")
 _MEDIA = ("input_values", "input_features", "pixel_values")
 
 
@@ -39,7 +41,7 @@ class Text(NamedTuple):
     # that these are tokens
     mask_kind: str = ""
     documents: Field | None = None
-    documents_kind: str = ""  # "positions", "boundaries" or "ids"
+    documents_kind: str = ""  # "positions", "boundaries", "lengths", "ids", or "segments", which may be ids
     unpadded_boundaries: Field | None = None
     labels: Field | None = None
     labels_may_copy_ids: bool = False  # such labels are shifted inside the model
@@ -158,6 +160,11 @@ def _with_documents(text: Text, shape: tuple[int, ...], beside: _Neighbours) -> 
     if boundaries:
         unpadded = beside.named(("cu_seqlens_unpadded",), boundaries.shape)
         return text._replace(documents=boundaries, documents_kind="boundaries", unpadded_boundaries=unpadded)
+    lengths = beside.named(_DOCUMENT_LENGTHS)
+    if lengths and lengths.kind == "int" and lengths != text.mask and math.prod(lengths.shape[:-1]) == text.rows:
+        return text._replace(documents=lengths, documents_kind="lengths")
+    if segments := beside.named(_SEGMENT_IDS, shape):
+        return text._replace(documents=segments, documents_kind="segments")
     return text
 
 

@@ -81,7 +81,7 @@ class Reader:
             if reading.loss_rule is LossRule.GRAPH and not reading.sums and not counted:
                 reading.loss_rule = LossRule.BATCH_LABELS  # the step never ran the model
             has_targets = bool(reading.sums) and all(one.targets and not one.is_in_chunks for one in reading.sums)
-            shows_padding = not (has_targets or reading.call_labels) and reading.texts[0].mask is None
+            shows_padding = not (has_targets or reading.call_labels) and reading.texts[0].mask_kind in ("", "square")
             if takes_all or shows_padding or reading.loss_rule is LossRule.BATCH_LABELS:
                 reading.batch_labels = _labels_of(wanted, batch_texts)
         self._wanted = Wanted()  # which lets go of the tensors

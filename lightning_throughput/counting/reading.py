@@ -163,7 +163,8 @@ def _drop_repeats(reading: Reading) -> None:
 def _read_grids(reading: Reading, padding: PaddingFinder, ignore_index: int) -> list[Grid]:
     grids = []
     for number, text in enumerate(reading.texts):
-        targets = _targets_of(reading, number, ignore_index) if text.mask_kind in ("", "either", "optional") else None
+        may_need_targets = text.mask_kind in ("", "either", "optional", "square")
+        targets = _targets_of(reading, number, ignore_index) if may_need_targets else None
         if text.is_target:
             lengths = targets.is_scored.sum(-1).tolist() if targets else None
             grids.append(Grid(text.rows, text.width, lengths, is_target=True))

@@ -108,7 +108,7 @@ def _with_mask(wanted: Wanted, copy: TextCopy, source: Source, field: Field, col
 
 def _with_documents(wanted: Wanted, copy: TextCopy, source: Source, field: Field, columns: slice | None) -> TextCopy:
     text = source.text
-    if text.documents_kind == "boundaries":
+    if text.documents_kind in ("boundaries", "lengths"):
         documents = source.values[field.position]
         if text.unpadded_boundaries:
             copy = copy._replace(unpadded_boundaries=wanted.slot_for(source.values[text.unpadded_boundaries.position]))

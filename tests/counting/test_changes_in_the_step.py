@@ -121,6 +121,19 @@ def test_frames_are_those_that_the_model_received(name):
     assert counts(net, lambda net, batch: call(net, batch["video"]).sum(), batch) == (2, None, None, None, frames)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_grey_frames_that_are_thinned_out(channels):
+    def step(net, batch):
+        return net(batch["video"][:, :, ::4].mean(1, keepdim=True)).sum()
+
+    assert counts(nn.Conv3d(1, 2, 1), step, {"video": torch.ones(2, channels, 16, 8, 8)})[-1] == 8
+
+
+def test_a_last_batch_of_one_clip_is_no_bag_of_tiles():
+    module = Module(nn.Conv2d(3, 2, 1), lambda net, clips: net(clips.flatten(0, 1)).sum())
+    assert fit(module, list(torch.ones(9, 6, 3, 8, 8).split(2))).summary.totals["frames"] == 9 * 6
+
+
 def test_clips_that_are_cut_to_another_length_in_each_step():
     def step(net, batch):
         return net(batch["video"][:, :, : 16 - next(turns) % 3 * 4]).sum()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.counting.test_own_models import Recurrent, rows
-from tests.counting.test_witness import counts, ints
+from tests.counting.test_witness import counts, cross_entropy, ints
 
 IDS = rows(12, 5, 3)
 REAL = IDS != 0
@@ -41,6 +41,8 @@ FULL = {
     "each sees every other token": {"attention_mask": torch.eye(2).repeat(6, 6).bool().expand(3, 1, 12, 12)},
     "shuffled positions": {"position_ids": torch.tensor([7, 4, 9, 0, 11, 5, 3, 10, 8, 1, 2, 6]).expand(3, 12)},
     "two answers to one prompt": {"position_ids": torch.tensor([*range(8), *range(4, 8)]).expand(3, 12)},
+    "a pair of sentences": {"segment_ids": torch.tensor([0] * 5 + [1] * 7).expand(3, 12)},
+    "speakers who take turns": {"segment_ids": torch.tensor([1, 1, 2] * 4).expand(3, 12)},
     "one position for a whole span": {"position_ids": torch.tensor([*range(8), 5, 5, 5, 5]).expand(3, 12)},
 }
 
@@ -70,3 +72,35 @@ def test_rows_that_are_padded_to_a_triangle():
 def test_documents_whose_positions_count_from_two():
     positions = torch.tensor([[2, 3, 4, 5, 2, 3, 4, 2, 3]])
     assert samples_and_tokens(ints(1, 9), {"position_ids": positions}, is_in_batch=True) == (3, 9)
+
+
+# Two rows of 12, with documents of 4, 3 and 2, and of 6 and 5.
+DOCUMENT = torch.tensor([[1] * 4 + [2] * 3 + [3] * 2 + [0] * 3, [1] * 6 + [2] * 5 + [0]])
+BLOCKS = ((DOCUMENT[:, :, None] == DOCUMENT[:, None]) & CAUSAL)[:, None]
+PACKED = {
+    "the lengths of each row's documents": {"doc_lens": torch.tensor([[4, 3, 2], [6, 5, 0]])},
+    "segments": {"segment_ids": DOCUMENT},
+    "the padding is a block too": {"attention_mask": BLOCKS},
+    "the same, additive": {"attention_mask": ~BLOCKS * -1e9},
+}
+
+
+def next_token_counts(ids, others):
+    def step(net, batch):
+        return cross_entropy(net(**batch)[:, :-1], batch["labels"][:, 1:])
+
+    batch = {"input_ids": ids, "labels": ids.masked_fill(ids == 0, -100), **others}
+    return counts(TakesAnything(100), step, batch)[:4]
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_packed_rows_that_end_in_padding(name):
+    assert next_token_counts(ints(2, 12) * (DOCUMENT > 0), PACKED[name]) == (5, 20, 4, 18)
+
+
+def test_the_lengths_of_one_rows_documents():
+    assert next_token_counts(ints(1, 9), {"seq_lens": torch.tensor([4, 3, 2])}) == (3, 9, 0, 8)
+
+
+def test_a_causal_mask_that_leaves_padding_to_the_labels():
+    assert next_token_counts(IDS, {"attention_mask": CAUSAL.expand(3, 1, 12, 12)}) == (3, 20, 16, 17)
