@@ -73,5 +73,5 @@ class Layouts:
             ),
             is_time_first=is_time_first,
             example_index=rule.field_in(fields) if rule and rule.is_index else None,
-            sequences=propose_sequences(fields, is_time_first),
+            sequences=propose_sequences(fields, counts["samples"]),
         )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lightning_throughput.counting import snapshot
-from lightning_throughput.counting.sequences import PaddedSequence, SequenceReading, may_be_of_the_input
+from lightning_throughput.counting.sequences import Marking, PaddedSequence, SequenceReading, may_be_of_the_input
 from lightning_throughput.counting.witness import Witness
 
 _SHORTEST_UNNAMED = 32  # below this, unnamed lengths cannot be told from class labels
@@ -64,7 +64,10 @@ class SequenceChoice:
             self._doubt(proposal)
             return
         for axis in proposal.time_axes:
-            if _is_padded_so(values[proposal.signal.position], axis, lengths):
+            along_axis = lengths
+            if proposal.marking is Marking.RELATIVE_LENGTHS:
+                along_axis = proposal._replace(time_axes=(axis,)).lengths(snapshot.read_now(proposal.marker_in(values)))
+            if _is_padded_so(values[proposal.signal.position], axis, along_axis):
                 self._time_axes[proposal.key] = axis
         longest = lengths.max()
         if longest > max(proposal.widths):

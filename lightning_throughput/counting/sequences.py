@@ -48,6 +48,8 @@ class PaddedSequence(NamedTuple):
     def mask_in(self, values: list[Any]) -> Any:
         """As [rows, width] of booleans."""
         mask = values[self.marker.position].reshape(self.marker.shape[0], -1)
+        if self.time_axes == (0,) and self.marker.shape[:2] == self.signal.shape[:2]:
+            mask = mask.T
         if self.marker.kind == "bool":
             return mask
         return mask > 0.5 if self.marker.kind == "float" else mask != 0
@@ -60,6 +62,7 @@ class PaddedSequence(NamedTuple):
         return np.array(marker) if self.marker.kind == PLAIN_LIST else marker
 
     def lengths(self, marker: np.ndarray) -> np.ndarray:
+        marker = marker.reshape(-1)
         if self.marking is Marking.INVERTED_MASK:
             return self.widths[0] - marker
         if self.marking is Marking.RELATIVE_LENGTHS and marker.max(initial=0) <= 1:
@@ -67,7 +70,7 @@ class PaddedSequence(NamedTuple):
         return marker
 
 
-def propose_sequences(fields: list[Field], is_time_first: bool) -> list[PaddedSequence]:
+def propose_sequences(fields: list[Field], samples: float) -> list[PaddedSequence]:
     """The likeliest come first. The signal is the batch's first float tensor, or its largest."""
     floats = [field for field in fields if field.kind == "float" and 2 <= field.ndim <= 5]
     if not floats:
@@ -75,6 +78,7 @@ def propose_sequences(fields: list[Field], is_time_first: bool) -> list[PaddedSe
     proposals = []
     for signal in dict.fromkeys([floats[0], max(floats, key=lambda field: math.prod(field.shape))]):
         is_picture = signal.ndim == 4 and signal.shape[1] == 3
+        is_time_first = signal.shape[1] == samples != signal.shape[0]
         for marker in fields:
             if marker is not signal:
                 found = _proposals(signal, marker, is_time_first, may_be_named=signal is floats[0] and signal.ndim < 5)
@@ -91,18 +95,23 @@ def _proposals(signal: Field, marker: Field, is_time_first: bool, may_be_named: 
     rows = signal.shape[1 if is_time_first else 0]
     time_axes = (0,) if is_time_first else tuple(range(1, 3 if signal.ndim == 5 else signal.ndim))
     may_be_named = may_be_named and marker.is_array and may_be_of_the_input(marker)
-    if marker.shape == (rows,) and marker.kind in ("int", "float", PLAIN_LIST):
+    if marker.shape in ((rows,), (rows, 1)) and marker.kind in ("int", "float", PLAIN_LIST):
         marking = Marking.RELATIVE_LENGTHS if marker.kind == "float" else Marking.LENGTHS
         is_named = may_be_named and bool(LENGTHS_NAME.search(marker.name))
         yield PaddedSequence(signal, marker, marking, time_axes, is_named)
-    elif (
-        marker.is_array and marker.ndim > 1 and marker.shape[0] == rows and math.prod(marker.shape[1:]) in marker.shape
-    ):
-        time_axes = tuple(axis for axis in time_axes if signal.shape[axis] == math.prod(marker.shape[1:]))
+    elif marker.is_array and marker.ndim > 1:
+        time_axes = tuple(axis for axis in time_axes if _is_mask_along(axis, signal, marker, rows))
         is_named = may_be_named and bool(_MASK_NAME.search(marker.name))
         usual = Marking.INVERTED_MASK if "pad" in marker.name else Marking.MASK
         for marking in (Marking.MASK, Marking.INVERTED_MASK) if time_axes else ():
             yield PaddedSequence(signal, marker, marking, time_axes, is_named and marking is usual)
+
+
+def _is_mask_along(axis: int, signal: Field, marker: Field, rows: int) -> bool:
+    """The rows come first, or stand where the signal's do. It may have further axes of size 1."""
+    width = signal.shape[axis]
+    has_rows = marker.shape[0] == rows or marker.shape[:2] == signal.shape[:2]
+    return has_rows and width in marker.shape and math.prod(marker.shape) == rows * width
 
 
 class SequenceReading(NamedTuple):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from tests.helpers import Module, fit
 
@@ -31,6 +32,7 @@ def padding(batch, given_to_the_model=whole, net=None):
 CONFIRMED = {
     "unnamed lengths": (SIGNAL, LENGTHS),
     "after class labels": (SIGNAL, CLASSES, LENGTHS),
+    "a column": (SIGNAL, LENGTHS[:, None]),
     "a list": (SIGNAL, LENGTHS.tolist()),
     "relative lengths": (SIGNAL, LENGTHS / 50),
     "an unnamed mask": (SIGNAL, REAL),
@@ -54,6 +56,18 @@ def test_the_signals_own_padding_shows_what_marks_it(name):
 def test_it_also_shows_which_axis_is_time():
     signal = torch.randn(4, 50, 45) * REAL[..., None]
     assert padding({"x": signal, "lengths": LENGTHS}, net=nn.Linear(45, 2)) == pytest.approx(0.6)
+
+
+def test_relative_lengths_of_fewer_frames_than_features():
+    signal = torch.randn(4, 50, 80) * REAL[..., None]
+    assert padding((signal, LENGTHS / 50), net=nn.Linear(80, 2)) == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("marker", [LENGTHS, REAL, REAL.T], ids=["lengths", "mask", "time-first mask"])
+def test_time_first_where_only_the_loader_shows_it(marker):
+    loader = DataLoader(range(20), 4, collate_fn=lambda _: (SIGNAL.transpose(0, 1), marker, CLASSES))
+    run = fit(Module(nn.Linear(8, 2), lambda net, batch: net(batch[0]).sum()), loader)
+    assert run.log["batch/padding_fraction"][-1] == pytest.approx(0.6)
 
 
 def test_time_first():
