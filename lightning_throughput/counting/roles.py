@@ -1,18 +1,15 @@
 """Of several calls that carry tokens, tells which add positions, which repeat others, and which feed a decoder."""
 
-import re
 from enum import Enum
 
 import numpy as np
 
-from lightning_throughput.counting import snapshot
+from lightning_throughput.counting import decoder, snapshot
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import Witness
 
-_ENCODER = re.compile(r"encoder|(\b|_)enc(\b|_)", re.IGNORECASE)
-_DECODER = re.compile(r"decoder|(\b|_)(dec(\b|_)|tgt|trg|target)", re.IGNORECASE)
 _LARGEST_ALPHABET = 1000
 _FURTHEST_SHIFT = 8  # tokens
 
@@ -24,16 +21,12 @@ class Role(Enum):
 
 
 def roles_of(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], hints: Hints) -> list[Role]:
-    names = " ".join(f"{layer.name} {type(layer.module).__name__}" for layer in witness.called.values()).lower()
-    has_two_sides = hints.encoder_decoder or bool(_ENCODER.search(names) and _DECODER.search(names))
+    target = _scored_target(calls, witness, batch_texts, hints)
     roles: list[Role] = []
-    for number, call in enumerate(calls):
+    for call in calls:
         earlier = [other for other, role in zip(calls, roles) if role is Role.TOKENS]
-        path = " ".join([call.layer.name, *(caller.layer.name for caller in call.callers)])
-        is_last_and_scored = number == len(calls) - 1 and call.ids.numel() == witness.scored_positions
-        is_in_decoder = not call.layer.is_compiled and bool(_DECODER.search(path))
-        is_named_target = is_in_decoder and (hints.encoder_decoder or _follows_another_side(earlier, call))
-        if is_named_target or (earlier and has_two_sides and is_last_and_scored):
+        has_a_source = hints.encoder_decoder or _follows_another_side(earlier, call)
+        if call is target or (has_a_source and decoder.is_in_a_decoder(call)):
             roles.append(Role.TARGET)
         elif _spells_words(call, calls, witness) or (
             earlier and _adds_no_positions(call, earlier, witness, batch_texts)
@@ -44,8 +37,27 @@ def roles_of(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], 
     return roles
 
 
+def _scored_target(calls: list[IdsCall], witness: Witness, batch_texts: list[Source], hints: Hints) -> IdsCall | None:
+    """The graph shows whether the scored call has a source. Where it cannot, the layers' names decide."""
+    scored = decoder.scored_call(calls, witness)
+    if scored is None or len(calls) == 1:
+        return None
+    graph = decoder.HeadGraph(witness.head_node)
+    for other in calls:
+        if other is scored or _spells_words(other, calls, witness) or witness.is_only_looked_up(other.ids):
+            continue
+        is_source = decoder.is_source_of(scored, other, graph, witness)
+        if is_source and len(batch_texts) == 1 and _is_another_pass(scored, other, batch_texts[0]):
+            is_source = None
+        if is_source is None and (scored is calls[-1] or scored.layer is not other.layer):
+            is_source = hints.encoder_decoder or decoder.names_two_sides(witness)
+        if is_source:
+            return scored
+    return None
+
+
 def _adds_no_positions(call: IdsCall, earlier: list[IdsCall], witness: Witness, batch_texts: list[Source]) -> bool:
-    if _is_added_to(call, earlier[-1]) or witness.is_only_looked_up(call.ids):
+    if _is_added_to(call, earlier[-1], witness) or witness.is_only_looked_up(call.ids):
         return True
     return len(batch_texts) == 1 and _is_another_pass(call, earlier[0], batch_texts[0])
 
@@ -83,8 +95,8 @@ def _spells_words(call: IdsCall, calls: list[IdsCall], witness: Witness) -> bool
     return any(call.ids.shape[:-1] in (ids.shape, (ids.numel(),)) for ids in words)
 
 
-def _is_added_to(call: IdsCall, other: IdsCall) -> bool:
+def _is_added_to(call: IdsCall, other: IdsCall, witness: Witness) -> bool:
     """Side by side in one module, several embeddings describe the same positions."""
     same_parent = [caller.layer for caller in call.callers[-1:]] == [caller.layer for caller in other.callers[-1:]]
     is_sibling = same_parent and call.layer is not other.layer and not call.layer.is_compiled
-    return is_sibling and call.ids.shape == other.ids.shape
+    return is_sibling and call.ids.shape == other.ids.shape and not decoder.run_as_one_row(call, other, witness)

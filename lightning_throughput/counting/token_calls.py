@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from lightning_throughput._torch import operators
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
@@ -14,6 +15,8 @@ from lightning_throughput.counting.witness import NOT_TOKENS, Witness, is_one_of
 
 _TEXT = re.compile("^(text|phon|caption|sentence)")
 
+_NO_TOKENS_ARGUMENT = re.compile("token_type|segment|position")
+
 
 def is_auxiliary(call: IdsCall) -> bool:
     """Positions and segments are embedded too."""
@@ -21,11 +24,22 @@ def is_auxiliary(call: IdsCall) -> bool:
         return False
     if NOT_TOKENS.search(call.layer.name.rpartition(".")[2]) or "Position" in type(call.layer.module).__name__:
         return True
+    if _is_given_as_no_tokens(call):
+        return True
     ids = snapshot.read_now(call.ids)
     if ids.size < 2 or ids.min() > HIGHEST_FIRST_POSITION:
         return False
     counts_up = any(size > 1 and (np.diff(ids, axis=axis) == 1).all() for axis, size in enumerate(ids.shape))
     return counts_up and not re.search("tok|word|wte", call.layer.name)
+
+
+def _is_given_as_no_tokens(call: IdsCall) -> bool:
+    """GPT-2 looks up its `token_type_ids` in the table of its words."""
+    for caller in call.callers:
+        for name, value in caller.arguments.items():
+            if _NO_TOKENS_ARGUMENT.search(str(name)) and operators.storage_of(value) == operators.storage_of(call.ids):
+                return value.storage_offset() == call.ids.storage_offset()
+    return False
 
 
 def holds_tokens(call: IdsCall, witness: Witness, fields: list[Field], batch_texts: list[Source], hints: Hints) -> bool:

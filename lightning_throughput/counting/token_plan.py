@@ -58,7 +58,8 @@ class TokenPlan:
         self.has_grad = has_grad
         tokens = [call for call in tokens if call.has_grad == has_grad]
         token_roles = roles_of(tokens, witness, batch_texts, hints)
-        self._keep_roles(all_calls, dict(zip(map(id, tokens), token_roles)), witness)
+        if not self._cannot_tell_sides_apart(tokens):
+            self._keep_roles(all_calls, dict(zip(map(id, tokens), token_roles)), witness)
         self.may_have_labels = self.may_have_labels or _may_have_labels(tokens, witness, batch_texts)
         self.ignores_labels = has_grad and witness.leaves_unread(source.text.labels for source in batch_texts)
         ids = tokens[0].ids
@@ -89,6 +90,12 @@ class TokenPlan:
         if self.has_codebooks and ids.ndim == 3:
             return ids[..., 0]
         return ids.T if self.is_time_first and ids.ndim == 2 else ids
+
+    def _cannot_tell_sides_apart(self, calls: list[IdsCall]) -> bool:
+        """A source and a target that an earlier step has shown may have one shape by chance."""
+        knows_target = any(Role.TARGET in roles for roles in self.roles.values())
+        is_alike = len(calls) == 2 and calls[0].ids.shape == calls[1].ids.shape
+        return knows_target and is_alike and all(call.layer.index in self.roles for call in calls)
 
     def _keep_roles(self, calls: list[IdsCall], role_by_id: dict[int, Role], witness: Witness) -> None:
         """The same embedding may also look up what are no tokens, such as a language's tag."""

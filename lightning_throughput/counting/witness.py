@@ -56,6 +56,7 @@ class Witness(IdsTap):
         self.layers = range(sys.maxsize)
         self.mask_copies: MaskCopies = MaskCopies()
         self.operators = ObservedOperators()
+        self.targets: list[torch.Tensor] = []  # of the step's losses
         self.called: dict[int, Layer] = {}
         self.embeddings: dict[int, Embedding] = {}  # by layer
         self.first_inputs: dict[str, tuple[int, ...]] = {}  # what the first weighted layer of each part received
@@ -63,6 +64,7 @@ class Witness(IdsTap):
         self.input_sample: snapshot.Snapshot | None = None
         self.input_elements = 0
         self.packs_sequences = False
+        self.head_node: Any = None  # of the head's last call, in the autograd graph
         self.last_calls_by_token: list[HeadCall] = []  # of the last layer, if it gives some numbers for each token
         self._keeps_input_sample = keeps_input_sample
         self._sequences: set[tuple[int, int]] = set()
@@ -116,6 +118,7 @@ class Witness(IdsTap):
             # A model with no layer for a head may multiply by its embedding's weight, and is then its own head.
             if has_weights or all(call.layer is layer for call in self._head_calls):
                 self._head_calls.append(HeadCall(layer, self._weighted_calls, output))
+                self.head_node = output.grad_fn
         elif has_weights:
             self._note_last_call(layer, output)
 
