@@ -57,8 +57,9 @@ def names_two_sides(witness: Witness) -> bool:
 
 
 def scored_call(calls: list[IdsCall], witness: Witness) -> IdsCall | None:
-    """The one with a position for each of the head's. Of several, the one whose ids the loss predicts, or the last."""
+    """The one with a position for each of the head's. Of several, one that is named so or whose ids are predicted."""
     fitting = [call for call in calls if call.ids.numel() == witness.scored_positions]
+    fitting = list(filter(is_in_a_decoder, fitting)) or fitting
     if len(fitting) > 1 and witness.targets:
         targets = Counter(np.concatenate([snapshot.read_now(one).ravel() for one in witness.targets]).tolist())
         # In any order, so that neither a shift nor the layout matters.

@@ -97,6 +97,8 @@ def _spells_words(call: IdsCall, calls: list[IdsCall], witness: Witness) -> bool
 
 def _is_added_to(call: IdsCall, other: IdsCall, witness: Witness) -> bool:
     """Side by side in one module, several embeddings describe the same positions."""
-    same_parent = [caller.layer for caller in call.callers[-1:]] == [caller.layer for caller in other.callers[-1:]]
-    is_sibling = same_parent and call.layer is not other.layer and not call.layer.is_compiled
-    return is_sibling and call.ids.shape == other.ids.shape and not decoder.run_as_one_row(call, other, witness)
+    if call.layer is other.layer or call.layer.is_compiled or call.ids.shape != other.ids.shape:
+        return False
+    own, others = [caller.layer for caller in call.callers], [caller.layer for caller in other.callers]
+    is_in_one_embedding = any("Embed" in type(layer.module).__name__ for layer in own if layer in others)
+    return (own[-1:] == others[-1:] or is_in_one_embedding) and not decoder.run_as_one_row(call, other, witness)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 from lightning_throughput._torch import operators
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
-from lightning_throughput.counting.head import HeadCall
+from lightning_throughput.counting.head import HeadCall, gradients_of
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import Witness
 
@@ -22,7 +23,8 @@ def tagger_calls(witness: Witness, fields: list[Field], text: Source) -> list[He
         return []
     for field in _possible_targets(witness, fields, text):
         per_token = math.prod(field.shape[2:])
-        if per_token == calls[0].classes or (per_token == 1 and field.kind != "float"):
+        fits = per_token == calls[0].classes or (per_token == 1 and field.kind != "float")
+        if fits and not (per_token == 1 and _picks_tokens(text.values[field.position], calls)):
             return calls
     return []
 
@@ -40,6 +42,13 @@ def _possible_targets(witness: Witness, fields: list[Field], text: Source) -> It
             continue
         if not witness.leaves_unread([field]):
             yield field
+
+
+def _picks_tokens(values: torch.Tensor, calls: list[HeadCall]) -> bool:
+    """Its ones are just the tokens that get a gradient, as where a row is pooled over an entity's tokens."""
+    numbers = snapshot.read_now(values)
+    reached = sum(np.count_nonzero(snapshot.read_now(positions)) for positions in gradients_of(calls))
+    return reached == np.count_nonzero(numbers) == np.count_nonzero(numbers == 1) < numbers.size
 
 
 def _is_mask(field: Field, text: Source) -> bool:

@@ -27,10 +27,19 @@ def is_auxiliary(call: IdsCall) -> bool:
     if _is_given_as_no_tokens(call):
         return True
     ids = snapshot.read_now(call.ids)
+    if _are_distances(ids):
+        return True
     if ids.size < 2 or ids.min() > HIGHEST_FIRST_POSITION:
         return False
     counts_up = any(size > 1 and (np.diff(ids, axis=axis) == 1).all() for axis, size in enumerate(ids.shape))
     return counts_up and not re.search("tok|word|wte", call.layer.name)
+
+
+def _are_distances(ids: np.ndarray) -> bool:
+    """From each position to each other one, so they are the same along every diagonal."""
+    if ids.ndim < 2 or min(ids.shape[-2:]) <= WIDEST_TUPLE or ids.min() == ids.max():
+        return False
+    return np.array_equal(ids[..., 1:, 1:], ids[..., :-1, :-1])
 
 
 def _is_given_as_no_tokens(call: IdsCall) -> bool:

@@ -71,6 +71,7 @@ class Witness(IdsTap):
         self._vocabularies: set[int] = set()
         self._widths: set[int] = set()  # of the embeddings
         self._head_calls: list[HeadCall] = []
+        self._head_call_read_by_a_layer: HeadCall | None = None  # so it is a hidden layer, as wide only by chance
         self._weighted_calls = 0
         self._ids_calls_before_a_layer = 0
         self._last_to_look_up: Any = None  # a frame of the stack
@@ -135,6 +136,8 @@ class Witness(IdsTap):
     def head_calls(self) -> list[HeadCall]:
         """Those of the vocabulary head, which is among the last layers to run."""
         if not self._head_calls or self._head_calls[-1].order < self._weighted_calls - _LAYERS_AFTER_HEAD:
+            return []
+        if self._head_calls[-1] is self._head_call_read_by_a_layer:
             return []
         return [call for call in self._head_calls if call.layer is self._head_calls[-1].layer]
 
@@ -203,6 +206,8 @@ class Witness(IdsTap):
                 self.input_sample, self.input_elements = snapshot.take(sample_of(tensor.detach())), tensor.numel()
         if not self.first_inputs and tensor.is_floating_point():
             self.first_floats = tensor.numel()
+        if self._head_calls and tensor.requires_grad and tensor.shape[-1:] == (self._head_calls[-1].classes,):
+            self._head_call_read_by_a_layer = self._head_calls[-1]
         self.first_inputs.setdefault(layer.part, tuple(tensor.shape))
         if tensor.ndim == 3 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
             first, second, _ = tensor.shape

@@ -1,4 +1,4 @@
-"""Trains a tiny model of each type, and holds its FLOPs against torch's own counter.
+"""Trains a tiny model of each type, and holds its FLOPs against torch's own counter, and its counts against its batch.
 
 python -m tests.benchmarks.model_sweep [TYPE ...]
 """
@@ -47,6 +47,9 @@ TINY = {
     128: "vocab_size decoder_vocab_size",
     0.0: "layerdrop encoder_layerdrop decoder_layerdrop mask_time_prob attention_dropout attention_probs_dropout_prob",
 }
+# Of the batch of each kind, beside its two samples.
+TEXT = {"tokens": 16 + 11}
+COUNTS = {"decoder": TEXT, "encoder": TEXT, "encoder-decoder": TEXT, "multimodal": TEXT, "video": {"frames": 2 * 4}}
 SHRUNK = {name: size for size, names in TINY.items() for name in names.split()}
 SPECIAL = {
     "whisper": {"max_source_positions": 20},
@@ -142,6 +145,11 @@ def verdict(model_type, kind):
     run = fit(Module(net, loss_of), [batch] * 3)
     if not all(torch.equal(a, b) for a, b in zip(net.state_dict().values(), plain.state_dict().values())):
         return "FAULT", "the weights differ"
+    counts = {
+        name: run.summary.totals[name] / 3 for name in ("samples", "tokens", "frames") if name in run.summary.totals
+    }
+    if counts != {"samples": 2, **COUNTS.get(kind, {})}:
+        return "FAULT", f"it counted {counts}"
     if not run.log["seen/flops"]:
         return ("absent", run.warnings[0]) if run.warnings else ("FAULT", "no FLOPs, and no message")
     rates = run.summary.rates

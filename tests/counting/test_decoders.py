@@ -102,3 +102,18 @@ def test_token_types_that_share_the_table_of_words(is_frozen):
     net.transformer.wte.requires_grad_(not is_frozen)
     batch = {**padded([12, 5, 3]), "token_type_ids": torch.randint(98, 100, (3, 12))}
     assert counts(net, lambda net, batch: net(**batch).loss, batch) == (3, 20, 16, 17, None)
+
+
+def test_a_source_that_is_more_like_the_labels_than_the_decoders_ids_are():
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    net = T.MBartForConditionalGeneration(T.MBartConfig(vocab_size=100, d_model=8, **sizes))
+    assert counts(net, lambda net, batch: net(**batch).loss, padded([12, 5, 3])) == (3, 20, 16, 20, None)
+
+
+def test_embeddings_of_a_tokens_place_in_a_page():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    net = T.MarkupLMModel(T.MarkupLMConfig(vocab_size=100, max_depth=2, **sizes))
+    batch = {"input_ids": (ids := rows(12, 5, 3)), "attention_mask": (ids != 0).long()}
+    assert counts(net, lambda net, batch: net(**batch)[0].square().sum(), batch) == (3, 20, 16, None, None)

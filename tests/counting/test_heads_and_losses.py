@@ -141,3 +141,18 @@ def test_the_padding_of_rows_that_the_step_cuts_and_passes_on_without_a_mask(nam
     data = [batch_of(F.pad(batch["input_ids"], (0, 1))) for batch in batches()]
     tokens = sum(part.count_nonzero() for batch in data for part in CUTS[name](batch["input_ids"]))
     assert fit(Module(Net(3), step), data).summary.totals["tokens"] == tokens
+
+
+def test_a_hidden_layer_that_is_as_wide_as_the_vocabulary_is_no_head():
+    net = T.GPT2ForSequenceClassification(T.GPT2Config(n_embd=25, n_layer=1, n_head=1, vocab_size=100, pad_token_id=0))
+    batch = {"input_ids": torch.randint(1, 100, (4, 9)), "labels": torch.tensor([0, 1, 1, 0])}
+    assert "loss_tokens" not in fit(Module(net, lambda net, batch: net(**batch).loss), [batch] * 5).summary.totals
+
+
+def test_a_field_that_picks_the_tokens_to_pool_is_no_tags():
+    def step(net, batch):
+        pooled = (net(batch["input_ids"]) * batch["entity"][..., None]).sum(1)
+        return F.mse_loss(pooled, torch.ones(4, TAGS))
+
+    batch = {"input_ids": torch.randint(1, 100, (4, 9)), "entity": torch.eye(4, 9).long()}
+    assert "loss_tokens" not in fit(Module(Net(TAGS), step), [batch] * 5).summary.totals

@@ -261,3 +261,14 @@ def test_evaluation_counts_a_second_text_of_the_batch():
         return sum(net(ids).sum() for ids in batch)
 
     assert evaluated(Recurrent(), step, (rows(12, 5, 3), rows(4, 12, 9))) == (45, None, [])
+
+
+def test_distances_between_the_frames_of_a_sound_are_no_tokens():
+    def step(net, sound):
+        frames = net["frames"](sound)[:, None]
+        distances = (torch.arange(20)[:, None] - torch.arange(20)).clamp(-4, 4) + 4
+        return F.scaled_dot_product_attention(frames, frames, frames, net["table"](distances)[..., 0]).sum()
+
+    net = nn.ModuleDict({"frames": nn.Linear(8, 8), "table": nn.Embedding(9, 1)})
+    net.config = {"vocab_size": 32}  # of its transcripts
+    assert counts(net, step, torch.randn(3, 20, 8)) == (3, None, None, None, None)
