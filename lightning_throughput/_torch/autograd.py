@@ -41,10 +41,6 @@ def first_input_shape(node: Any) -> tuple[int, ...]:
     return tuple(source._input_metadata[index].shape)
 
 
-def output_shape(node: Any) -> tuple[int, ...]:
-    return tuple(node._input_metadata[0].shape)
-
-
 def takes_a_vector(node: Any) -> bool:
     return node.next_functions[0][0] is not None and len(first_input_shape(node)) == 1
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from lightning_throughput._torch import autograd
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.model_calls import WIDEST_TUPLE, IdsCall
 from lightning_throughput.counting.witness import Witness
@@ -29,10 +28,9 @@ class HeadGraph:
                     if source not in self._users:
                         waiting.append(source)
                     self._users[source].append(node)
-        self._lookups = [node for node in self._users if node.name() == "EmbeddingBackward0"]
 
-    def lookups_like(self, call: IdsCall) -> list[Any]:
-        return [node for node in self._lookups if autograd.output_shape(node)[:-1] == call.ids.shape]
+    def __contains__(self, node: Any) -> bool:
+        return node in self._users
 
     def before_any_layer(self, lookup: Any) -> set[Any]:
         """The nodes that get its rows by sums, views and the like. Embeddings of the same positions meet there."""
@@ -69,19 +67,18 @@ def scored_call(calls: list[IdsCall], witness: Witness) -> IdsCall | None:
 
 def is_source_of(scored: IdsCall, other: IdsCall, graph: HeadGraph, witness: Witness) -> bool | None:
     """None if the graph cannot tell."""
-    own, others = graph.lookups_like(scored), graph.lookups_like(other)
-    if not others:
-        return False if own and other.layer is scored.layer else None  # another layer may be frozen
+    own_node, other_node = witness.node_of(scored), witness.node_of(other)
+    if other_node not in graph:
+        return False if other_node is not None and own_node in graph else None
     if scored.ids.ndim != 2 or other.ids.ndim != 2 or other.ids.numel() <= WIDEST_TUPLE * min(scored.ids.shape):
         return None  # such as a language's tag
     if run_as_one_row(scored, other, witness) or _is_one_model_run_twice(scored, other, witness):
         return None
     if scored.ids.shape != other.ids.shape:
         return True
-    if np.array_equal(snapshot.read_now(scored.ids), snapshot.read_now(other.ids)):
+    if own_node not in graph or np.array_equal(snapshot.read_now(scored.ids), snapshot.read_now(other.ids)):
         return None
-    stream = graph.before_any_layer(own[0])
-    return True if any(stream.isdisjoint(graph.before_any_layer(lookup)) for lookup in others) else None
+    return graph.before_any_layer(own_node).isdisjoint(graph.before_any_layer(other_node))
 
 
 def run_as_one_row(first: IdsCall, second: IdsCall, witness: Witness) -> bool:

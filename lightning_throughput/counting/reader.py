@@ -80,6 +80,8 @@ class Reader:
                 reading.call_labels = _labels_of(wanted, call_texts)
             if reading.loss_rule is LossRule.GRAPH and not reading.sums and not counted:
                 reading.loss_rule = LossRule.BATCH_LABELS  # the step never ran the model
+            if reading.loss_rule is LossRule.CALL_LABELS and not reading.call_labels:
+                reading.loss_rule = LossRule.BATCH_LABELS  # the model has padded these rows further
             has_targets = bool(reading.sums) and all(one.targets and not one.is_in_chunks for one in reading.sums)
             shows_padding = not (has_targets or reading.call_labels) and reading.texts[0].mask_kind in ("", "square")
             if takes_all or shows_padding or reading.loss_rule is LossRule.BATCH_LABELS:

@@ -49,7 +49,9 @@ def _scored_target(calls: list[IdsCall], witness: Witness, batch_texts: list[Sou
         is_source = decoder.is_source_of(scored, other, graph, witness)
         if is_source and len(batch_texts) == 1 and _is_another_pass(scored, other, batch_texts[0]):
             is_source = None
-        if is_source is None and (scored is calls[-1] or scored.layer is not other.layer):
+        may_be_features = scored.ids.shape == other.ids.shape and not decoder.is_in_a_decoder(scored)
+        may_come_first = scored.layer is not other.layer and not may_be_features
+        if is_source is None and (scored is calls[-1] or may_come_first):
             is_source = hints.encoder_decoder or decoder.names_two_sides(witness)
         if is_source:
             return scored

@@ -16,7 +16,7 @@ from lightning_throughput.counting.embeddings import Embedding, declared_embeddi
 from lightning_throughput.counting.fields import Field, Path
 from lightning_throughput.counting.head import HeadCall
 from lightning_throughput.counting.mask_copies import MaskCopies
-from lightning_throughput.counting.model_calls import IdsTap
+from lightning_throughput.counting.model_calls import IdsCall, IdsTap
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
 from lightning_throughput.probes.layers import Layer
@@ -66,6 +66,7 @@ class Witness(IdsTap):
         self.packs_sequences = False
         self.head_node: Any = None  # of the head's last call, in the autograd graph
         self.last_calls_by_token: list[HeadCall] = []  # of the last layer, if it gives some numbers for each token
+        self._lookup_nodes: dict[tuple[Layer, int], Any] = {}  # by the `id` of the ids
         self._keeps_input_sample = keeps_input_sample
         self._sequences: set[tuple[int, int]] = set()
         self._vocabularies: set[int] = set()
@@ -114,6 +115,8 @@ class Witness(IdsTap):
         self._weighted_calls += has_weights
         if type(output) is not torch.Tensor or not output.requires_grad or output.ndim < 2 or output.is_nested:
             return
+        if self.calls and self.calls[-1].stack[-1][0] is layer and not layer.is_compiled:
+            self._lookup_nodes[layer, id(self.calls[-1].ids)] = output.grad_fn
         is_hidden_state = output.shape[-1] in self._widths and "head" not in layer.name
         if self.is_vocabulary(output.shape[-1]) and not is_hidden_state:
             # A model with no layer for a head may multiply by its embedding's weight, and is then its own head.
@@ -158,6 +161,10 @@ class Witness(IdsTap):
         kinds = [layer.module for layer in self.called.values()]
         follows_time = self.sequence_lengths or any(isinstance(module, (nn.Conv1d, nn.Conv3d)) for module in kinds)
         return any(isinstance(module, nn.Conv2d) for module in kinds) and not follows_time
+
+    def node_of(self, call: IdsCall) -> Any:
+        """Of the embedding's output, in the autograd graph. None if it is frozen."""
+        return self._lookup_nodes.get((call.layer, id(call.ids)))
 
     def ran_rows_of(self, rows: int, length: int) -> bool:
         """Whether attention, a recurrence or a first layer received such rows, with their axes in any order."""

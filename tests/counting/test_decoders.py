@@ -117,3 +117,12 @@ def test_embeddings_of_a_tokens_place_in_a_page():
     net = T.MarkupLMModel(T.MarkupLMConfig(vocab_size=100, max_depth=2, **sizes))
     batch = {"input_ids": (ids := rows(12, 5, 3)), "attention_mask": (ids != 0).long()}
     assert counts(net, lambda net, batch: net(**batch)[0].square().sum(), batch) == (3, 20, 16, None, None)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_features_beside_the_words_of_a_model_whose_head_is_named_decoder(is_frozen):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    net = T.RoCBertForMaskedLM(T.RoCBertConfig(vocab_size=100, shape_vocab_size=9, pronunciation_vocab_size=9, **sizes))
+    net.roc_bert.embeddings.requires_grad_(not is_frozen)
+    batch = {"input_ids": (ids := rows(12, 5, 3)), "labels": ids.masked_fill(ids == 0, -100)}
+    assert counts(net, lambda net, batch: net(**batch).loss, batch) == (3, 20, 16, 20, None)

@@ -272,3 +272,16 @@ def test_distances_between_the_frames_of_a_sound_are_no_tokens():
     net = nn.ModuleDict({"frames": nn.Linear(8, 8), "table": nn.Embedding(9, 1)})
     net.config = {"vocab_size": 32}  # of its transcripts
     assert counts(net, step, torch.randn(3, 20, 8)) == (3, None, None, None, None)
+
+
+def test_evaluation_of_a_model_that_pads_some_batches_further():
+    class PadsToEven(Recurrent):
+        def forward(self, input_ids, labels):
+            logits = super().forward(F.pad(input_ids, (0, input_ids.shape[1] % 2)))
+            return cross_entropy(logits[:, : labels.shape[1]], labels)
+
+    batches = [{"input_ids": (ids := rows(width, 5)), "labels": ids.masked_fill(ids == 0, -100)} for width in (12, 9)]
+    trainer = make_trainer(ThroughputMFUCallback(peak_flops=PEAK, verbose=False))
+    module = Module(PadsToEven(100), lambda net, batch: net(**batch))
+    trainer.validate(module, Batches(batches[:1] * 2 + batches * 20), verbose=False)
+    assert trainer.logger["validate/seen/loss_tokens"][-1] == 22 * 17 + 20 * 14
