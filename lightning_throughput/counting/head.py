@@ -36,6 +36,15 @@ class HeadCall:
             return (gradient.amax(-1) != 0) | (gradient.amin(-1) != 0)  # on a CPU, the maximum norm takes far longer
 
 
+def logits_in(output: Any, layer: Layer) -> Any:
+    """A model that is its own head may return more than its logits."""
+    if layer.weights:
+        return output
+    if isinstance(output, dict):
+        return output.get("logits")
+    return output[0] if isinstance(output, tuple) and output else output
+
+
 def gradients_of(calls: list[HeadCall]) -> list[torch.Tensor]:
     """For each call that backward reached, which of its positions got a gradient."""
     for call in calls:
@@ -66,5 +75,6 @@ class HeadTap(IdsTap):
 
     def left(self, layer: Layer, output: Any) -> None:
         super().left(layer, output)
-        if layer is self._head and type(output) is torch.Tensor and output.requires_grad:
-            self.head_calls.append(HeadCall(layer, len(self.head_calls), output))
+        logits = logits_in(output, layer) if layer is self._head else None
+        if type(logits) is torch.Tensor and logits.requires_grad:
+            self.head_calls.append(HeadCall(layer, len(self.head_calls), logits))

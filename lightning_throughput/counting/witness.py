@@ -14,7 +14,7 @@ from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.embeddings import Embedding, declared_embedding
 from lightning_throughput.counting.fields import Field, Path
-from lightning_throughput.counting.head import HeadCall
+from lightning_throughput.counting.head import HeadCall, logits_in
 from lightning_throughput.counting.mask_copies import MaskCopies
 from lightning_throughput.counting.model_calls import IdsCall, IdsTap
 from lightning_throughput.counting.samples import ModelAxes
@@ -72,7 +72,7 @@ class Witness(IdsTap):
         self._vocabularies: set[int] = set()
         self._widths: set[int] = set()  # of the embeddings
         self._head_calls: list[HeadCall] = []
-        self._head_call_read_by_a_layer: HeadCall | None = None  # so it is a hidden layer, as wide only by chance
+        self._read_by_a_layer: HeadCall | None = None  # so it is a hidden layer, and that wide by chance
         self._weighted_calls = 0
         self._ids_calls_before_a_layer = 0
         self._last_to_look_up: Any = None  # a frame of the stack
@@ -113,6 +113,7 @@ class Witness(IdsTap):
             return
         has_weights = bool(layer.weights or layer.is_compiled)
         self._weighted_calls += has_weights
+        output = logits_in(output, layer)
         if type(output) is not torch.Tensor or not output.requires_grad or output.ndim < 2 or output.is_nested:
             return
         if self.calls and self.calls[-1].stack[-1][0] is layer and not layer.is_compiled:
@@ -120,7 +121,7 @@ class Witness(IdsTap):
         is_hidden_state = output.shape[-1] in self._widths and "head" not in layer.name
         if self.is_vocabulary(output.shape[-1]) and not is_hidden_state:
             # A model with no layer for a head may multiply by its embedding's weight, and is then its own head.
-            if has_weights or all(call.layer is layer for call in self._head_calls):
+            if has_weights or all(call.layer is layer for call in self.head_calls):
                 self._head_calls.append(HeadCall(layer, self._weighted_calls, output))
                 self.head_node = output.grad_fn
         elif has_weights:
@@ -138,11 +139,10 @@ class Witness(IdsTap):
     @property
     def head_calls(self) -> list[HeadCall]:
         """Those of the vocabulary head, which is among the last layers to run."""
-        if not self._head_calls or self._head_calls[-1].order < self._weighted_calls - _LAYERS_AFTER_HEAD:
+        last = self._head_calls[-1] if self._head_calls else None
+        if last is None or last is self._read_by_a_layer or last.order < self._weighted_calls - _LAYERS_AFTER_HEAD:
             return []
-        if self._head_calls[-1] is self._head_call_read_by_a_layer:
-            return []
-        return [call for call in self._head_calls if call.layer is self._head_calls[-1].layer]
+        return [call for call in self._head_calls if call.layer is last.layer]
 
     @property
     def scored_positions(self) -> int:
@@ -214,7 +214,7 @@ class Witness(IdsTap):
         if not self.first_inputs and tensor.is_floating_point():
             self.first_floats = tensor.numel()
         if self._head_calls and tensor.requires_grad and tensor.shape[-1:] == (self._head_calls[-1].classes,):
-            self._head_call_read_by_a_layer = self._head_calls[-1]
+            self._read_by_a_layer = self._head_calls[-1]
         self.first_inputs.setdefault(layer.part, tuple(tensor.shape))
         if tensor.ndim == 3 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
             first, second, _ = tensor.shape

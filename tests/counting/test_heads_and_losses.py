@@ -156,3 +156,24 @@ def test_a_field_that_picks_the_tokens_to_pool_is_no_tags():
 
     batch = {"input_ids": torch.randint(1, 100, (4, 9)), "entity": torch.eye(4, 9).long()}
     assert "loss_tokens" not in fit(Module(Net(TAGS), step), [batch] * 5).summary.totals
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda logits: (logits, None), lambda logits: {"logits": logits}], ids=["tuple", "dict"]
+)
+def test_a_model_that_is_its_own_head_and_returns_more_than_logits(pack):
+    class ReturnsMore(Net):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(8, 100), nn.Linear(100, 8), nn.GRU(8, 8, batch_first=True))
+
+        def forward(self, ids):
+            return pack(super().forward(ids))
+
+    def step(net, batch):
+        output = net(batch["input_ids"])
+        logits = output["logits"] if isinstance(output, dict) else output[0]
+        return logits[:, 2:7].square().sum()
+
+    run = fit(Module(ReturnsMore(), step), [{"input_ids": torch.randint(1, 100, (4, 9))}] * 8)
+    assert run.summary.totals["loss_tokens"] == 8 * 4 * 5
