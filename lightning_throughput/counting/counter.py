@@ -94,7 +94,7 @@ class Counter:
         """This waits for the device."""
         witness = self.tap
         assert isinstance(witness, Witness)
-        witness.operators, witness.targets = operators, [target for one in sums for target in one.targets]
+        witness.end(operators, sums)
         calls = ids_calls(witness.calls)
         self._learn(witness, calls, parts, probes)
         head_calls = witness.head_calls or self._tagger_calls(witness, parts)

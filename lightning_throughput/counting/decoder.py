@@ -82,17 +82,18 @@ def is_source_of(scored: IdsCall, other: IdsCall, graph: HeadGraph, witness: Wit
 
 
 def run_as_one_row(first: IdsCall, second: IdsCall, witness: Witness) -> bool:
-    """Whether the model ran rows as long as both together, as for a prompt and its answer."""
+    """As a prompt and its answer are: the model ran rows at least as long as both, and none as long as the first."""
     is_time_first = first.ids.shape[0] != second.ids.shape[0] or witness.axes.is_time_first(tuple(first.ids.shape))
     axis = 0 if is_time_first else -1
-    return first.ids.shape[axis] + second.ids.shape[axis] <= max(witness.sequence_lengths, default=0)
+    length, lengths = first.ids.shape[axis], witness.sequence_lengths
+    runs_alone = bool({length, length + 1} & lengths)  # a model may put a class token in front
+    return not runs_alone and length + second.ids.shape[axis] <= max(lengths, default=0)
 
 
 def _is_one_model_run_twice(first: IdsCall, second: IdsCall, witness: Witness) -> bool:
     """As on a prompt, and then on its answer with the prompt's cache. A module that only embeds is no model."""
-    others = [
-        layer.name for layer in witness.called.values() if layer.weights and layer.index not in witness.embeddings
-    ]
+    weighted = [layer for layer in witness.called.values() if layer.weights]
+    others = [layer.name for layer in weighted if layer.index not in witness.embeddings]
     for caller in first.callers:
         arguments = list(map(id, caller.arguments.values()))
         again = [list(map(id, other.arguments.values())) for other in second.callers if other.layer is caller.layer]

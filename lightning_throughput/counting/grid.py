@@ -41,12 +41,10 @@ def read_grid(text: TextCopy, targets: Targets | None, padding: PaddingFinder) -
         starts, real_by_documents = _read_documents(text, ids, real, padding)
         real = real_by_documents if real is None else real
     if ids is not None and text.mask_kind == "square":
-        # Where it hides nothing, a row's padding may be a block of its own, or part of a causal triangle.
-        hides_nothing = real is not None and real.all()
-        by_ids = (
-            padding.real_tokens(ids, targets, starts is not None) if hides_nothing else padding.by_pad_token_id(ids)
-        )
-        real = _both(real, by_ids)
+        if real is not None and real.all():  # a row's padding may be a block of its own, or in the causal triangle
+            real = _both(real, padding.real_tokens(ids, targets, has_documents=starts is not None))
+        else:
+            real = _both(real, padding.by_pad_token_id(ids))
     elif ids is not None and real is None:
         real = padding.real_tokens(ids, targets, has_documents=starts is not None)
     if real is None:

@@ -15,7 +15,7 @@ from lightning_throughput.counting.witness import NOT_TOKENS, Witness, is_one_of
 
 _TEXT = re.compile("^(text|phon|caption|sentence)")
 
-_NO_TOKENS_ARGUMENT = re.compile("token_type|segment|position")
+_NO_TOKENS_ARGUMENT = re.compile("token_type|segment_id|position_id")
 
 
 def is_auxiliary(call: IdsCall) -> bool:

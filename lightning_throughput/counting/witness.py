@@ -15,6 +15,7 @@ from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.embeddings import Embedding, declared_embedding
 from lightning_throughput.counting.fields import Field, Path
 from lightning_throughput.counting.head import HeadCall, logits_in
+from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.mask_copies import MaskCopies
 from lightning_throughput.counting.model_calls import IdsCall, IdsTap
 from lightning_throughput.counting.samples import ModelAxes
@@ -73,6 +74,7 @@ class Witness(IdsTap):
         self._widths: set[int] = set()  # of the embeddings
         self._head_calls: list[HeadCall] = []
         self._read_by_a_layer: HeadCall | None = None  # so it is a hidden layer, and that wide by chance
+        self._among_other_outputs: set[HeadCall] = set()
         self._weighted_calls = 0
         self._ids_calls_before_a_layer = 0
         self._last_to_look_up: Any = None  # a frame of the stack
@@ -113,6 +115,7 @@ class Witness(IdsTap):
             return
         has_weights = bool(layer.weights or layer.is_compiled)
         self._weighted_calls += has_weights
+        is_one_output = type(output) is torch.Tensor
         output = logits_in(output, layer)
         if type(output) is not torch.Tensor or not output.requires_grad or output.ndim < 2 or output.is_nested:
             return
@@ -124,8 +127,17 @@ class Witness(IdsTap):
             if has_weights or all(call.layer is layer for call in self.head_calls):
                 self._head_calls.append(HeadCall(layer, self._weighted_calls, output))
                 self.head_node = output.grad_fn
-        elif has_weights:
+                if not is_one_output:
+                    self._among_other_outputs.add(self._head_calls[-1])
+        elif has_weights and is_one_output:
             self._note_last_call(layer, output)
+
+    def end(self, operators: ObservedOperators, sums: list[Sum]) -> None:
+        """After backward, which passes by the logits that compiled code returns beside its loss."""
+        self.operators = operators
+        self.targets = [target for one in sums for target in one.targets]
+        passed_by = {call for call in self._among_other_outputs if call.gets_gradient is None}
+        self._head_calls = [call for call in self._head_calls if call not in passed_by]
 
     @property
     def axes(self) -> ModelAxes:

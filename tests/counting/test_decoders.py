@@ -126,3 +126,12 @@ def test_features_beside_the_words_of_a_model_whose_head_is_named_decoder(is_fro
     net.roc_bert.embeddings.requires_grad_(not is_frozen)
     batch = {"input_ids": (ids := rows(12, 5, 3)), "labels": ids.masked_fill(ids == 0, -100)}
     assert counts(net, lambda net, batch: net(**batch).loss, batch) == (3, 20, 16, 20, None)
+
+
+def test_tones_beside_phonemes_whose_sound_is_many_times_as_long():
+    class Speaks(Translator):
+        def forward(self, x, y):
+            text = self.reads(self.first(x) + self.second(y))[0]
+            return self.writes(text.repeat_interleave(3, 1))[0].sum()
+
+    assert counts(Speaks(), lambda net, batch: net(*batch), (ints(3, 12), ints(3, 12)))[1] == 36

@@ -177,3 +177,24 @@ def test_a_model_that_is_its_own_head_and_returns_more_than_logits(pack):
 
     run = fit(Module(ReturnsMore(), step), [{"input_ids": torch.randint(1, 100, (4, 9))}] * 8)
     assert run.summary.totals["loss_tokens"] == 8 * 4 * 5
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_logits_that_a_compiled_model_returns_beside_its_loss_are_no_head(is_wrapped):
+    class Scores(Net):
+        def forward(self, input_ids, labels):
+            logits = self.head(self.embed(input_ids))
+            return {"loss": F.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
+
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, **batch):
+            return self.inner(**batch)
+
+    net = torch.compile(Scores(100), backend="aot_eager")
+    batch = {"input_ids": torch.randint(1, 50, (4, 9)), "labels": torch.randint(50, 100, (4, 9))}
+    run = fit(Module(Wrapper(net) if is_wrapped else net, lambda net, batch: net(**batch)["loss"]), [batch] * 5)
+    assert run.summary.totals["loss_tokens"] == 5 * 36
