@@ -48,7 +48,7 @@ def _picks_tokens(values: torch.Tensor, calls: list[HeadCall]) -> bool:
     """Its ones are just the tokens that get a gradient, as where a row is pooled over an entity's tokens."""
     numbers = snapshot.read_now(values)
     reached = sum(np.count_nonzero(snapshot.read_now(positions)) for positions in gradients_of(calls))
-    return reached == np.count_nonzero(numbers) == np.count_nonzero(numbers == 1) < numbers.size
+    return bool(reached == np.count_nonzero(numbers) == np.count_nonzero(numbers == 1) < numbers.size)
 
 
 def _is_mask(field: Field, text: Source) -> bool:
