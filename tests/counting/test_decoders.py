@@ -79,7 +79,8 @@ def test_features_of_the_same_positions_are_no_source():
 def test_a_prompt_that_is_kept_as_a_cache_is_no_source():
     def step(net, batch):
         prompt, answer = batch
-        return net(answer, past_key_values=net.model(prompt, use_cache=True).past_key_values, labels=answer).loss
+        cache = net.model(prompt, past_key_values=T.DynamicCache(), use_cache=True).past_key_values
+        return net(answer, past_key_values=cache, labels=answer).loss
 
     assert counts(llama(), step, (ints(4, 9), ints(4, 6)))[1:4] == (60, 0, 20)
 
