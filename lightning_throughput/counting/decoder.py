@@ -82,12 +82,12 @@ def is_source_of(scored: IdsCall, other: IdsCall, graph: HeadGraph, witness: Wit
 
 
 def run_as_one_row(first: IdsCall, second: IdsCall, witness: Witness) -> bool:
-    """As a prompt and its answer are: the model ran rows at least as long as both, and none as long as the first."""
+    """Whether the model joined them, as a prompt and its answer: it ran rows that long, and never the first alone."""
     is_time_first = first.ids.shape[0] != second.ids.shape[0] or witness.axes.is_time_first(tuple(first.ids.shape))
     axis = 0 if is_time_first else -1
-    length, lengths = first.ids.shape[axis], witness.sequence_lengths
-    runs_alone = bool({length, length + 1} & lengths)  # a model may put a class token in front
-    return not runs_alone and length + second.ids.shape[axis] <= max(lengths, default=0)
+    if witness.ran_sequences_of(first.ids.shape[axis]):
+        return False
+    return first.ids.shape[axis] + second.ids.shape[axis] <= max(witness.sequence_lengths, default=0)
 
 
 def _is_one_model_run_twice(first: IdsCall, second: IdsCall, witness: Witness) -> bool:

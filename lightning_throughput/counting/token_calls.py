@@ -66,10 +66,7 @@ def holds_tokens(call: IdsCall, witness: Witness, fields: list[Field], batch_tex
     if not is_time_first and shape[-1] <= WIDEST_TUPLE:
         return False
     has_pad_id = witness.embeddings[call.layer.index].pad_id is not None
-    # A model may put a class token in front.
-    is_a_sequence = (
-        is_time_first or witness.packs_sequences or bool({shape[-1], shape[-1] + 1} & witness.sequence_lengths)
-    )
+    is_a_sequence = is_time_first or witness.packs_sequences or witness.ran_sequences_of(shape[-1])
     if _numeric(fields):  # attention may run over a table's columns, but they have no order and no padding
         return is_a_sequence and (has_pad_id or witness.runs_a_recurrence) and _stands_alone(shape, fields)
     return is_a_sequence or has_pad_id

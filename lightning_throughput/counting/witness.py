@@ -178,6 +178,10 @@ class Witness(IdsTap):
         """Of the embedding's output, in the autograd graph. None if it is frozen."""
         return self._lookup_nodes.get((call.layer, id(call.ids)))
 
+    def ran_sequences_of(self, length: int) -> bool:
+        """Whether attention or a recurrence ran along that length, perhaps with a class token in front."""
+        return bool({length, length + 1} & self.sequence_lengths)
+
     def ran_rows_of(self, rows: int, length: int) -> bool:
         """Whether attention, a recurrence or a first layer received such rows, with their axes in any order."""
         shapes = [shape for shape in self.first_inputs.values() if len(shape) > 2]
