@@ -81,6 +81,12 @@ def children(module: Module) -> dict[str, Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
+def contents(module: Module) -> list[tuple[str, Any]]:
+    """Its buffers, children and public attributes."""
+    attributes = [(name, value) for name, value in vars(module).items() if not name.startswith("_")]
+    return [*module._buffers.items(), *module._modules.items(), *attributes]
+
+
 def live_children(module: Module) -> Sized:
     """It follows the module as that gains or loses a child."""
     return module._modules

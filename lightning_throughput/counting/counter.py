@@ -24,7 +24,7 @@ from lightning_throughput.counting.reading import Counted, LossRule, Reading, ad
 from lightning_throughput.counting.roles import Role
 from lightning_throughput.counting.routines import Pending, Routines
 from lightning_throughput.counting.sharing import Checksums
-from lightning_throughput.counting.tagging import tagger_calls
+from lightning_throughput.counting.tagging import scores_candidates, tagger_calls
 from lightning_throughput.counting.text import read_text_now
 from lightning_throughput.counting.witness import ObservedOperators, Witness
 from lightning_throughput.options import Options
@@ -97,8 +97,7 @@ class Counter:
         witness.end(operators, sums)
         calls = ids_calls(witness.calls)
         self._learn(witness, calls, parts, probes)
-        head_calls = witness.head_calls or self._tagger_calls(witness, parts)
-        self._reader.plan.vocabularies.update(call.classes for call in head_calls)
+        head_calls = self._find_head(witness, calls, parts)
         if checksums.wants_model_input:
             checksums.add_model_input(witness.input_sample, witness.input_elements)
         if self.trained_embeddings and not self._reader.plan.roles:
@@ -133,6 +132,17 @@ class Counter:
         self, parts: Sequence[Batch], calls: list[TappedCall], sums: list[Sum]
     ) -> tuple[Reading, snapshot.Wanted]:
         return self._reader.read(parts, ids_calls(calls), sums, self._loss.rule)
+
+    def _find_head(self, witness: Witness, calls: list[IdsCall], parts: Sequence[Batch]) -> list[HeadCall]:
+        """The calls of the layer that scores tokens. It also notes how many classes they are scored over."""
+        plan = self._reader.plan
+        if head_calls := witness.head_calls or self._tagger_calls(witness, parts):
+            plan.vocabularies.update(call.classes for call in head_calls)
+            return head_calls
+        if any(scores_candidates(call, witness) for call, _ in plan.calls_to_count(calls)):
+            plan.vocabularies.update(loss.classes for loss in witness.operators.cross_entropies)
+            return witness.last_calls_by_token
+        return []
 
     def _tagger_calls(self, witness: Witness, parts: Sequence[Batch]) -> list[HeadCall]:
         if not (self._reader.plan.roles and witness.last_calls_by_token):

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor, nn, strided
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_throughput._torch import modules
 from lightning_throughput._torch.shapes import shape_of_work
 
 Path = tuple[str | int, ...]
@@ -133,7 +134,7 @@ class _Visitor:
             self._add(path, value.shape, value.dtype, value)
         elif isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
             self._visit_list(value, path)
-        elif not isinstance(value, (*_PLAIN, type, nn.Module)):
+        elif not isinstance(value, (*_PLAIN, type)):
             size, children = _open(value)
             if size is not None:
                 self._add(path, (size,), STATED_SIZE)
@@ -223,6 +224,8 @@ def _open(value: Any) -> tuple[int | None, Iterable[tuple[Any, Any]]]:
         return None, zip(value._fields, value)  # type: ignore[attr-defined]
     if isinstance(value, Mapping):
         return None, value.items()
+    if isinstance(value, nn.Module):  # a batch may be one, so that `to` moves its buffers. One with weights is a model
+        return None, () if next(value.parameters(), None) is not None else modules.contents(value)
     if hasattr(type(value), "batch_num_nodes"):  # DGL
         return value.batch_size, [("nodes", value.ndata), ("edges", value.edata)]
     if hasattr(type(value), "to_dict") and hasattr(type(value), "stores"):  # PyTorch Geometric

@@ -16,7 +16,7 @@ class HeadCall:
 
     def __init__(self, layer: Layer, order: int, logits: torch.Tensor) -> None:
         self.layer, self.order = layer, order
-        self.positions, self.classes = math.prod(logits.shape[:-1]), logits.shape[-1]
+        self.positions, self.classes = positions_and_width(logits, layer)
         self.may_underflow = logits.dtype is torch.float16  # at a position that is already learnt
         self.gets_gradient: torch.Tensor | None = None  # for each position, once backward has run
         self.error: Exception | None = None
@@ -30,10 +30,21 @@ class HeadCall:
         except Exception as error:
             self.error = error
 
-    @staticmethod
-    def _positions_with_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    def _positions_with_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
+        axis = _axis_of_features(self.layer)
         with dispatch.unwatched(), torch.no_grad():
-            return (gradient.amax(-1) != 0) | (gradient.amin(-1) != 0)  # on a CPU, the maximum norm takes far longer
+            # On a CPU, the maximum norm takes far longer.
+            return (gradient.amax(axis) != 0) | (gradient.amin(axis) != 0)
+
+
+def _axis_of_features(layer: Layer) -> int:
+    return 1 if layer.is_convolution else -1
+
+
+def positions_and_width(output: torch.Tensor, layer: Layer) -> tuple[int, int]:
+    shape = list(output.shape)
+    width = shape.pop(_axis_of_features(layer))
+    return math.prod(shape), width
 
 
 def logits_in(output: Any, layer: Layer) -> Any:

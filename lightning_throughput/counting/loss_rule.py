@@ -14,7 +14,8 @@ from lightning_throughput.probes.layers import Layer
 
 _TORCHS_IGNORE_INDEX = -100
 _TO_CHECK: list[LossRule] = [rule for rule in LossRule if rule is not LossRule.GRADIENT]
-_NEED_NO_CHECK = (LossRule.GRAPH, LossRule.CALL_LABELS, LossRule.BATCH_LABELS)
+_LABELS = (LossRule.CALL_LABELS, LossRule.BATCH_LABELS)
+_NEED_NO_CHECK = (LossRule.GRAPH, *_LABELS)
 _LEAST_SHARE_WITH_GRADIENT = 0.98  # in float16, the gradient of a position that is already learnt may underflow
 _LEAST_SHARE_UNCLIPPED = 0.5  # a policy that is clipped more often than this is not learning
 
@@ -27,6 +28,7 @@ class LossRuleChoice:
         self.head: Layer | None = None  # if its gradient is to be followed at every step
         self.ignore_index = ignore_index  # of labels that are read by their names
         self._agreed: list[LossRule] | None = None  # None until a step has given evidence
+        self._seemed_by_token: dict[frozenset[int], bool] = {}  # by the classes of a step's cross-entropies
 
     def learn_ignore_index(self, witness: Witness) -> None:
         """torch's default says nothing, since the step may have changed the labels to suit it."""
@@ -51,8 +53,13 @@ class LossRuleChoice:
             witnessed = _scored_by_cross_entropies(witness, grids)
         elif head_calls and not witness.head_calls:  # dropout may take all of a tagger's few logits out of the gradient
             witnessed = max(witnessed, _scored_by_cross_entropies(witness, grids))
+        if _scores_a_target_many_times(head_calls, grids, reading.passes):
+            self.rule = next((rule for rule in _LABELS if rule in possible), LossRule.UNKNOWN)
+            return
         if not witnessed:
-            if self._agreed is None:
+            if self._agreed is None and self._fitted_by_chance(witness, has_sums=bool(reading.sums)):
+                self.rule, self._agreed = LossRule.UNKNOWN, []
+            elif self._agreed is None:
                 self._choose_unchecked(possible, bool(head_calls), plan.ignores_labels)
             return
         may_lose_rows = any(one.may_lose_rows for one in reading.sums)
@@ -71,6 +78,11 @@ class LossRuleChoice:
             self.rule, self.head = LossRule.GRADIENT, head_calls[0].layer
         else:
             self.rule = LossRule.UNKNOWN
+
+    def _fitted_by_chance(self, witness: Witness, has_sums: bool) -> bool:
+        """Whether the same losses have had as many positions as the tokens in one step, and not in another."""
+        classes = frozenset(loss.classes for loss in witness.operators.cross_entropies)
+        return bool(classes) and self._seemed_by_token.setdefault(classes, has_sums) != has_sums
 
     def _choose_unchecked(self, possible: list[LossRule], has_head: bool, ignores_labels: bool) -> None:
         """A fused loss shows no head. One that shows, and gets no gradient, scores nothing until the graph says so."""
@@ -92,6 +104,12 @@ def _scored_by_cross_entropies(witness: Witness, grids: list[Grid]) -> int:
                 return 0
             scored += int(np.count_nonzero(snapshot.read_now(loss.is_scored)))
     return scored
+
+
+def _scores_a_target_many_times(head_calls: list[HeadCall], grids: list[Grid], passes: int) -> bool:
+    """As for each alignment with the source, or each step ahead. The head's gradient then counts none of them."""
+    positions = sum(grid.rows * grid.width for grid in grids if grid.is_target)
+    return 0 < 2 * positions * passes <= sum(call.positions for call in head_calls)
 
 
 def _shows_scored_tokens(head_calls: list[HeadCall], grids: list[Grid]) -> bool:

@@ -68,7 +68,7 @@ class IdsTap:
             if [call.has_grad for call in self.calls].count(False) >= _MAX_CALLS_WITHOUT_GRAD:
                 return
             stack = tuple((frame[0], (), _caller(*frame).arguments) for frame in stack)  # lets go of any cache
-        ids = _ids_among(_caller(layer, args, kwargs).arguments)
+        ids = ids_given_to(layer, args, kwargs)
         if ids is not None and ids.ndim:
             self.calls.append(TappedCall(has_grad, ids, stack))
 
@@ -103,18 +103,22 @@ def _with_time_steps_joined(calls: list[IdsCall]) -> list[IdsCall]:
 def _caller(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Caller:
     names = layer.parameter_names
     named = [(names[i] if i < len(names) else i, value) for i, value in enumerate(args)]
-    named += kwargs.items()
+    return Caller(layer, _ids_and_masks([*named, *kwargs.items()]))
+
+
+def _ids_and_masks(named: Iterable[tuple[Any, Any]]) -> dict[str | int, torch.Tensor]:
     arguments = {}
     for name, value in named:
         if isinstance(value, torch.Tensor):
             if not value.dtype.is_floating_point or "mask" in str(name):
                 arguments[name] = value
         elif type(value) is dict:  # the whole batch, as one argument
-            named += value.items()
-    return Caller(layer, arguments)
+            arguments.update(_ids_and_masks(value.items()))
+    return arguments
 
 
-def _ids_among(arguments: dict[str | int, torch.Tensor]) -> torch.Tensor | None:
+def ids_given_to(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    arguments = _caller(layer, args, kwargs).arguments
     integers = {name: value for name, value in arguments.items() if value.dtype in _INTEGERS and value.ndim}
     if len(integers) > 1:
         integers = {name: value for name, value in integers.items() if IDS_NAME.search(str(name))} or integers

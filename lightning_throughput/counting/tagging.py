@@ -1,4 +1,7 @@
-"""Tells whether the last layer scores each token, as a tagger's does, though it is not as wide as a vocabulary."""
+"""Tells whether the last layer scores each token, though it is not as wide as a vocabulary.
+
+A tagger's gives the tags' logits. A recommender's gives vectors, which meet those of a few candidate items.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,6 +13,7 @@ from lightning_throughput._torch import operators
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.head import HeadCall, gradients_of
+from lightning_throughput.counting.model_calls import IdsCall
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import Witness
 
@@ -19,7 +23,7 @@ def tagger_calls(witness: Witness, fields: list[Field], text: Source) -> list[He
     calls = witness.last_calls_by_token
     losses = witness.operators.cross_entropies
     is_by_row = bool(losses) and all(loss.positions == text.rows for loss in losses)  # as for the span of an answer
-    if not calls or is_by_row:
+    if not calls or is_by_row or witness.is_hidden_width(calls[0].classes):
         return []
     for field in _possible_targets(witness, fields, text):
         per_token = math.prod(field.shape[2:])
@@ -27,6 +31,19 @@ def tagger_calls(witness: Witness, fields: list[Field], text: Source) -> list[He
         if fits and not (per_token == 1 and _picks_tokens(text.values[field.position], calls)):
             return calls
     return []
+
+
+def scores_candidates(call: IdsCall, witness: Witness) -> bool:
+    """Whether items were looked up after the last layer, to be scored at several positions of the call's rows."""
+    calls = witness.last_calls_by_token
+    if not witness.ends_with_a_lookup or len(calls) != 1 or calls[0].positions != call.ids.numel():
+        return False
+    rows = call.ids.shape[1 if witness.axes.is_time_first(tuple(call.ids.shape)) else 0]
+    return not witness.is_pooled(calls[0]) and _positions_reached(calls) > rows
+
+
+def _positions_reached(calls: list[HeadCall]) -> int:
+    return sum(np.count_nonzero(snapshot.read_now(positions)) for positions in gradients_of(calls))
 
 
 def _possible_targets(witness: Witness, fields: list[Field], text: Source) -> Iterator[Field]:
@@ -47,8 +64,7 @@ def _possible_targets(witness: Witness, fields: list[Field], text: Source) -> It
 def _picks_tokens(values: torch.Tensor, calls: list[HeadCall]) -> bool:
     """Its ones are just the tokens that get a gradient, as where a row is pooled over an entity's tokens."""
     numbers = snapshot.read_now(values)
-    reached = sum(np.count_nonzero(snapshot.read_now(positions)) for positions in gradients_of(calls))
-    return bool(reached == np.count_nonzero(numbers) == np.count_nonzero(numbers == 1) < numbers.size)
+    return bool(_positions_reached(calls) == np.count_nonzero(numbers) == np.count_nonzero(numbers == 1) < numbers.size)
 
 
 def _is_mask(field: Field, text: Source) -> bool:

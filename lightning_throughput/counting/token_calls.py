@@ -10,6 +10,7 @@ from lightning_throughput.counting.fields import Field
 from lightning_throughput.counting.hints import Hints
 from lightning_throughput.counting.model_calls import WIDEST_TUPLE, IdsCall
 from lightning_throughput.counting.names import HIGHEST_FIRST_POSITION
+from lightning_throughput.counting.tagging import scores_candidates
 from lightning_throughput.counting.text import Source
 from lightning_throughput.counting.witness import NOT_TOKENS, Witness, is_one_of
 
@@ -93,6 +94,8 @@ def _is_predicted(call: IdsCall, witness: Witness, fields: list[Field]) -> bool:
     rows, *_, width = call.ids.shape
     if width == 1:
         return False
+    if scores_candidates(call, witness):
+        return True
     vocabulary = {witness.embeddings[call.layer.index].vocabulary}
     if sum(loss.positions for loss in witness.operators.cross_entropies if is_one_of(loss.classes, vocabulary)) > rows:
         return True

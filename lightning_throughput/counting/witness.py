@@ -14,10 +14,10 @@ from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
 from lightning_throughput.counting.embeddings import Embedding, declared_embedding
 from lightning_throughput.counting.fields import Field, Path
-from lightning_throughput.counting.head import HeadCall, logits_in
+from lightning_throughput.counting.head import HeadCall, logits_in, positions_and_width
 from lightning_throughput.counting.loss import Sum
 from lightning_throughput.counting.mask_copies import MaskCopies
-from lightning_throughput.counting.model_calls import IdsCall, IdsTap
+from lightning_throughput.counting.model_calls import IdsCall, IdsTap, ids_given_to
 from lightning_throughput.counting.samples import ModelAxes
 from lightning_throughput.counting.sharing import sample_of
 from lightning_throughput.probes.layers import Layer
@@ -45,6 +45,7 @@ class ObservedOperators(NamedTuple):
     lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
     keeps_to_documents: bool = False
     cross_entropies: tuple[CrossEntropy, ...] = ()
+    pooled: frozenset[tuple[int, int]] = frozenset()  # (positions, width) of what was reduced to one vector a row
     matmul_widths: frozenset[int] | None = None  # of their results, or 0 if unknown. None if work was hidden
     unread: frozenset[Path] = frozenset()  # the patterns of the batch's fields that no observed step has read
 
@@ -67,6 +68,7 @@ class Witness(IdsTap):
         self.packs_sequences = False
         self.head_node: Any = None  # of the head's last call, in the autograd graph
         self.last_calls_by_token: list[HeadCall] = []  # of the last layer, if it gives some numbers for each token
+        self.ends_with_a_lookup = False  # in a vocabulary, after the last layer
         self._lookup_nodes: dict[tuple[Layer, int], Any] = {}  # by the `id` of the ids
         self._keeps_input_sample = keeps_input_sample
         self._sequences: set[tuple[int, int]] = set()
@@ -87,6 +89,7 @@ class Witness(IdsTap):
             self._keep_ids(layer, args, kwargs)
         if layer.is_compiled or (layer.weights and not embedding):
             self._ids_calls_before_a_layer = len(self.calls)
+            self.ends_with_a_lookup = False
         self._stack.append((layer, args, kwargs))
         self.called[layer.index] = layer
         if args and isinstance(args[0], PackedSequence):
@@ -98,12 +101,18 @@ class Witness(IdsTap):
             self._note_input(layer, first)
         return True
 
-    def looked_up(self, ids: torch.Tensor, embedding: Embedding) -> None:
-        """An operator took rows of a weight. A layer that does so with its first argument is an embedding too."""
+    def looked_up(self, ids: torch.Tensor, embedding: Embedding, is_a_weight: bool) -> None:
+        """An operator took rows of a matrix. A layer that does so with the ids it was given is an embedding too."""
+        if not is_a_weight:  # a recommender may work out a vector for each item of its vocabulary first
+            whole = next((one for one in self.embeddings.values() if one.vocabulary == embedding.vocabulary), None)
+            if whole is None:
+                return
+            embedding = embedding._replace(pad_id=whole.pad_id)
+        self.ends_with_a_lookup |= self.is_vocabulary(embedding.vocabulary)
         if not self._stack or self._stack[-1] is self._last_to_look_up:
             return
         layer, args, kwargs = frame = self._stack[-1]
-        if _first_tensor(args, kwargs) is ids and not declared_embedding(layer):
+        if ids_given_to(layer, args, kwargs) is ids and not declared_embedding(layer):
             self._last_to_look_up = self._stack.pop()
             self._note_embedding(layer, embedding)
             self._keep_ids(layer, args, kwargs)
@@ -121,15 +130,16 @@ class Witness(IdsTap):
             return
         if self.calls and self.calls[-1].stack[-1][0] is layer and not layer.is_compiled:
             self._lookup_nodes[layer, id(self.calls[-1].ids)] = output.grad_fn
-        is_hidden_state = output.shape[-1] in self._widths and "head" not in layer.name
-        if self.is_vocabulary(output.shape[-1]) and not is_hidden_state:
+        _, width = positions_and_width(output, layer)
+        is_hidden_state = width in self._widths and "head" not in layer.name
+        if self.is_vocabulary(width) and not is_hidden_state:
             # A model with no layer for a head may multiply by its embedding's weight, and is then its own head.
             if has_weights or all(call.layer is layer for call in self.head_calls):
                 self._head_calls.append(HeadCall(layer, self._weighted_calls, output))
                 self.head_node = output.grad_fn
                 if not is_one_output:
                     self._among_other_outputs.add(self._head_calls[-1])
-        elif has_weights and is_one_output:
+        elif has_weights and is_one_output and (layer.is_compiled or not declared_embedding(layer)):
             self._note_last_call(layer, output)
 
     def end(self, operators: ObservedOperators, sums: list[Sum]) -> None:
@@ -153,6 +163,9 @@ class Witness(IdsTap):
         """Those of the vocabulary head, which is among the last layers to run."""
         last = self._head_calls[-1] if self._head_calls else None
         if last is None or last is self._read_by_a_layer or last.order < self._weighted_calls - _LAYERS_AFTER_HEAD:
+            return []
+        is_predicted = any(self.is_vocabulary(loss.classes) for loss in self.operators.cross_entropies)
+        if self.is_pooled(last) and not is_predicted:  # as SPLADE's is, to a weight for each word
             return []
         return [call for call in self._head_calls if call.layer is last.layer]
 
@@ -198,6 +211,12 @@ class Witness(IdsTap):
         patterns = [field.pattern for field in fields if field]
         return bool(patterns) and self.operators.unread.issuperset(patterns)
 
+    def is_pooled(self, call: HeadCall) -> bool:
+        return (call.positions, call.classes) in self.operators.pooled
+
+    def is_hidden_width(self, size: int) -> bool:
+        return size in self._widths
+
     def is_vocabulary(self, size: int) -> bool:
         return is_one_of(size, self._vocabularies)
 
@@ -218,9 +237,8 @@ class Witness(IdsTap):
             for call in calls:
                 call.hook.remove()
             calls.clear()
-        positions = math.prod(output.shape[:-1])
-        is_by_token = any(len(call.ids) < positions <= call.ids.numel() for call in self.calls)
-        if is_by_token and output.shape[-1] not in self._widths:
+        positions, _ = positions_and_width(output, layer)
+        if any(len(call.ids) < positions <= call.ids.numel() for call in self.calls):
             calls.append(HeadCall(layer, self._weighted_calls, output))
 
     def _note_input(self, layer: Layer, tensor: torch.Tensor) -> None:
@@ -229,8 +247,9 @@ class Witness(IdsTap):
                 self.input_sample, self.input_elements = snapshot.take(sample_of(tensor.detach())), tensor.numel()
         if not self.first_inputs and tensor.is_floating_point():
             self.first_floats = tensor.numel()
-        if self._head_calls and tensor.requires_grad and tensor.shape[-1:] == (self._head_calls[-1].classes,):
-            self._read_by_a_layer = self._head_calls[-1]
+        last_head = self._head_calls[-1] if self._head_calls and tensor.requires_grad and tensor.ndim > 1 else None
+        if last_head and last_head.classes in (tensor.shape[-1], positions_and_width(tensor, layer)[1]):
+            self._read_by_a_layer = last_head
         self.first_inputs.setdefault(layer.part, tuple(tensor.shape))
         if tensor.ndim == 3 and isinstance(layer.module, (nn.RNNBase, nn.MultiheadAttention)):
             first, second, _ = tensor.shape

@@ -136,3 +136,33 @@ def test_tones_beside_phonemes_whose_sound_is_many_times_as_long():
             return self.writes(text.repeat_interleave(3, 1))[0].sum()
 
     assert counts(Speaks(), lambda net, batch: net(*batch), (ints(3, 12), ints(3, 12)))[1] == 36
+
+
+class ScoresEachAlignment(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = (nn.Sequential(nn.Embedding(100, 8), nn.GRU(8, 8, batch_first=True)) for _ in "ab")
+        self.out = nn.Linear(8, 100)
+
+    def forward(self, x, y):
+        source = self.encoder(x)[0]
+        return self.out(self.decoder(y)[0][:, :, None] + source[:, None])
+
+
+def test_a_head_for_each_alignment_with_the_source_gives_no_loss_tokens_and_a_message():
+    def step(net, batch):
+        source, target = batch
+        picked = target[:, 1:, None, None].expand(-1, -1, source.shape[1], 1)
+        return -net(source, target[:, :-1]).log_softmax(-1).gather(-1, picked).logsumexp(2).sum()
+
+    run = fit(Module(ScoresEachAlignment(), step), [(rows(12, 5, 3), rows(4, 9, 6))] * 3)
+    assert run.summary.totals["loss_tokens"] is None
+    assert len(run.warnings) == 1 and "Loss tokens are not counted" in run.warnings[0]
+
+
+def test_a_decoder_that_also_predicts_further_ahead_scores_each_label_once():
+    sizes = {"hidden_size": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "vocab_size": 100, "ngram": 2}
+    layers = {f"num_{side}_{kind}": 2 for side in ("encoder", "decoder") for kind in ("layers", "attention_heads")}
+    net = T.ProphetNetForConditionalGeneration(T.ProphetNetConfig(**sizes, **layers))
+    batch = padded([12, 5, 3]) | {"labels": padded([4, 9, 6])["labels"]}
+    assert counts(net, lambda net, batch: net(**batch, use_cache=False).loss, batch) == (3, 20, 16, 19, None)

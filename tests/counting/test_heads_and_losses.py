@@ -7,6 +7,7 @@ import transformers as T
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
+from tests.counting.test_witness import counts, cross_entropy, ints
 from tests.helpers import Module, fit
 from tests.models import SIZES
 
@@ -198,3 +199,42 @@ def test_logits_that_a_compiled_model_returns_beside_its_loss_are_no_head(is_wra
     batch = {"input_ids": torch.randint(1, 50, (4, 9)), "labels": torch.randint(50, 100, (4, 9))}
     run = fit(Module(Wrapper(net) if is_wrapped else net, lambda net, batch: net(**batch)["loss"]), [batch] * 5)
     assert run.summary.totals["loss_tokens"] == 5 * 36
+
+
+def test_a_head_that_is_pooled_to_a_weight_for_each_word_scores_no_tokens():
+    def step(net, batch):
+        words = net(batch["input_ids"]).relu().log1p().amax(1)
+        return F.cross_entropy(words @ words.T, torch.arange(len(words)))
+
+    assert counts(Net(100), step, {"input_ids": ints(3, 7)}) == (3, 21, 0, None, None)
+
+
+def test_a_head_that_is_also_pooled_keeps_its_loss_tokens():
+    def step(net, batch):
+        logits = net(batch["input_ids"])
+        return cross_entropy(logits[:, :-1], batch["input_ids"][:, 1:]) + logits.mean(1).square().sum()
+
+    assert counts(Net(100), step, {"input_ids": ints(3, 7)}) == (3, 21, 0, 18, None)
+
+
+def test_a_tagger_whose_last_layer_is_a_convolution():
+    def step(net, batch):
+        logits = net["tags"](net["words"](batch["input_ids"]).mT).mT
+        losses = F.binary_cross_entropy_with_logits(logits, F.one_hot(batch["tags"], TAGS).float(), reduction="none")
+        return losses[batch["tags"] > 0].sum()
+
+    net = nn.ModuleDict({"words": nn.Embedding(100, 8), "tags": nn.Conv1d(8, TAGS, 3, padding=1)})
+    tags = torch.tensor([[1, 2, 0, 4, 3, 0, 0], [1, 0, 0, 0, 2, 2, 2]])
+    assert counts(net, step, {"input_ids": ints(2, 7), "tags": tags}) == (2, 14, 0, 8, None)
+
+
+@pytest.mark.parametrize("words", [(9, 5, 4, 5), (5, 9, 4, 5)], ids=["at first", "later"])
+def test_a_loss_over_words_that_only_now_and_then_number_as_many_as_the_tokens(words):
+    def step(net, batch):
+        tags = batch["word_tags"]
+        return cross_entropy(net.head(net.embed(batch["input_ids"])[:, : tags.shape[1]]).tanh(), tags)
+
+    net = Net(8)  # as wide as a hidden state, so nothing else shows it for a tagger
+    run = fit(Module(net, step), [{"input_ids": ints(2, 9), "word_tags": ints(2, count) % 8} for count in words])
+    assert run.summary.totals["loss_tokens"] is None
+    assert len(run.warnings) == 1 and "Loss tokens are not counted" in run.warnings[0]

@@ -92,3 +92,25 @@ def test_several_passages_in_front_of_each_query():
         return net(batch["query_input_ids"]).sum() + net(batch["passage_input_ids"]).sum()
 
     assert samples(by_sizes(collate), step, nn.Embedding(10, 8)) == 28
+
+
+class Buffers(nn.Module):
+    """A batch that Lightning moves to the device by its `to`."""
+
+    def __init__(self, ids, more=None):
+        super().__init__()
+        self.register_buffer("ids", ids)
+        self.more = more
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_batch_that_is_a_module(nested):
+    def collate(examples):
+        inner = Buffers(torch.stack(examples))
+        return Buffers(None, inner) if nested else inner
+
+    assert samples(DataLoader(list(torch.ones(10, 7)), 4, collate_fn=collate)) == 10
+
+
+def test_a_model_inside_a_batch_is_passed_over():
+    assert samples([{"teacher": nn.BatchNorm1d(5), "x": torch.ones(3, 5)}] * 4) == 12

@@ -331,7 +331,7 @@ def test_the_items_that_a_recommender_scores_are_no_tokens():
 
     net = nn.ModuleDict({"item": nn.Embedding(100, 8, padding_idx=0), "mix": nn.Linear(8, 8)})
     history, liked, others = (padded([8, 3], left=True)["input_ids"] for _ in range(3))
-    assert counts(net, step, (history, liked, others)) == (2, 11, 5, None, None)
+    assert counts(net, step, (history, liked, others)) == (2, 11, 5, 11, None)
 
 
 def test_the_characters_of_words_are_no_further_tokens():

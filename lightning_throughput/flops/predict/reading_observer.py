@@ -13,18 +13,20 @@ from lightning_throughput.counting.witness import CrossEntropy, ObservedOperator
 from lightning_throughput.flops.trace.observer import Observer
 
 _LOOKUPS = ("embedding", "index")
+_POOLINGS = ("max", "amax", "mean", "sum", "logsumexp")
 # The first three arrive whole only in inference mode.
 _CROSS_ENTROPIES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss_forward", "nll_loss2d_forward")
 
 
 class ReadingObserver(Observer):
-    """`read` is the memory of all that operators took. `on_lookup` is told of ids that pick a weight's rows."""
+    """`read` is the memory of all that operators took. `on_lookup` is told of ids that pick a matrix's rows."""
 
     def __init__(self, model: torch.nn.Module, packed: bool) -> None:
         super().__init__(model, packed=packed)
         self.read: set[int] = set()
-        self.on_lookup: Callable[[torch.Tensor, Embedding], None] | None = None
+        self.on_lookup: Callable[[torch.Tensor, Embedding, bool], None] | None = None
         self._cross_entropies: list[CrossEntropy] = []
+        self._pooled: set[tuple[int, int]] = set()
 
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
         if getattr(out[0] if type(out) is tuple and out else out, "is_meta", False):
@@ -37,6 +39,9 @@ class ReadingObserver(Observer):
         if name in _LOOKUPS:
             with suppress(Exception):
                 self._note_lookup(*args)
+        elif name in _POOLINGS:
+            with suppress(Exception):
+                self._note_pooling(*args)
         elif name in _CROSS_ENTROPIES:
             with suppress(Exception):
                 self._note_cross_entropy(operators.named_arguments(op, args, kwargs))
@@ -62,15 +67,23 @@ class ReadingObserver(Observer):
             lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
             keeps_to_documents=any(call.pattern.starts is not None for call in calls),
             cross_entropies=tuple(self._cross_entropies),
+            pooled=frozenset(self._pooled),
             matmul_widths=None if self.unpriced else frozenset(columns for *_, columns in written_out),
             unread=frozenset() if self.unpriced else unread,
         )
 
     def _note_lookup(self, table: torch.Tensor, indices: Any, pad_id: int = -1, *_: Any) -> None:
         ids = indices[0] if isinstance(indices, (list, tuple)) else indices
-        if self.on_lookup and ids is not None and table.ndim == 2 and self._audit.lineage.weights.among(table):
+        if self.on_lookup and ids is not None and table.ndim == 2 and table.is_floating_point():
             vocabulary, width = table.shape
-            self.on_lookup(ids, Embedding(vocabulary, width, pad_id if pad_id >= 0 else None))
+            is_a_weight = bool(self._audit.lineage.weights.among(table))
+            self.on_lookup(ids, Embedding(vocabulary, width, pad_id if pad_id >= 0 else None), is_a_weight)
+
+    def _note_pooling(self, values: torch.Tensor, axes: Any = None, *_: Any) -> None:
+        axes = [axes] if isinstance(axes, int) else axes
+        if values.ndim == 3 and type(axes) is list and axes in ([0], [1], [-2]):
+            first, second, width = values.shape
+            self._pooled.add((first * second, width))
 
     def _note_cross_entropy(self, arguments: dict[str, Any]) -> None:
         scores, targets = arguments["self"], arguments["target"]
