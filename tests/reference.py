@@ -17,6 +17,7 @@ def _fft(flops_per_stage):
 
 
 _FORMULAS = {
+    torch.ops.aten.addmm_: lambda _sum, left, right, *_, **__: 2 * math.prod(left) * right[-1],
     torch.ops.aten.convolution_backward: _convolution_backward,
     torch.ops.aten._fft_c2c: _fft(5),
     torch.ops.aten._fft_r2c: _fft(2.5),

@@ -162,6 +162,7 @@ def _note_mask(mask: torch.Tensor | None, current: Sum, keeps: bool) -> None:
 
 class SumCopy(NamedTuple):
     positions: int
+    classes: int  # 0 if it was not found in the graph
     targets: Slot | None
     ignore_index: int
     kept_where: list[Slot]
@@ -204,6 +205,7 @@ def copy_sum(wanted: Wanted, found: Sum) -> SumCopy:
         targets = wanted.slot_for(torch.cat([target.reshape(-1) for target in found.targets]))
     return SumCopy(
         found.positions,
+        0 if found.picker is None else found.classes,
         targets,
         found.ignore_index,
         [wanted.slot_for(mask) for mask in found.kept_where],

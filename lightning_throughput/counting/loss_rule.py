@@ -67,7 +67,8 @@ class LossRuleChoice:
             return  # later steps would only add clipped tokens, which have no gradient either
         agreed = [rule for rule in possible if witnessed in (counts[rule], (counts[rule] or 0) * reading.passes)]
         reaches_all = bool(agreed) or all(positions.all() for positions in gets_gradient)
-        if reading.sums and _graph_agrees(reading, gets_gradient, witnessed, reaches_all):
+        counts_twice = _one_loss_scores_all(reading, witnessed) and (counts[LossRule.GRAPH] or 0) > witnessed
+        if reading.sums and not counts_twice and _graph_agrees(reading, gets_gradient, witnessed, reaches_all):
             agreed.insert(0, LossRule.GRAPH)
         self._agreed = [
             rule for rule in agreed if self._agreed is None or rule in self._agreed or rule in _NEED_NO_CHECK
@@ -116,6 +117,12 @@ def _shows_scored_tokens(head_calls: list[HeadCall], grids: list[Grid]) -> bool:
     """A transducer's head has more positions than there are tokens."""
     most = max(grid.rows * grid.width for grid in grids)
     return all(call.positions <= most and not call.may_underflow for call in head_calls)
+
+
+def _one_loss_scores_all(reading: Reading, witnessed: int) -> bool:
+    """The others then score some of its rows again, as that on the chosen answers of preference pairs does."""
+    largest = max((np.count_nonzero(one.is_scored()) for one in reading.sums), default=0)
+    return len({one.classes for one in reading.sums}) == 1 and largest == witnessed
 
 
 def _graph_agrees(reading: Reading, gets_gradient: list[np.ndarray], witnessed: int, reaches_all: bool) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_throughput.counting.end_to_end import rule_by_values
 from lightning_throughput.counting.fields import ITEMS, PLAIN_LIST, Field, form_of
 from lightning_throughput.counting.hints import Hints
-from lightning_throughput.counting.samples import WHOLE_LIST, ModelAxes, SampleRule, sample_rules
+from lightning_throughput.counting.samples import WHOLE_LIST, ModelAxes, SampleRule, may_be_pairs, sample_rules
 
 _CACHED_FORMS = 256
 
@@ -43,6 +43,8 @@ class SampleChoice:
         elif len(rules) > 1:
             # Several fitted the loader's batch size at first. One that now exceeds it did so by chance.
             rules = [rule for rule in rules if rule.samples_in(fields) <= max(self._hints.batch_sizes)] or rules
+        elif rules[0].rows_each > 1 and not may_be_pairs(rules[0].field_in(fields), self._hints):
+            rules = [rules[0]._replace(rows_each=1)]  # the first batch had twice the rows by chance
         self._rules[form] = rules
         if WHOLE_LIST in rules and _is_list(fields):
             self._lists.setdefault(_form_of_items(fields), form)

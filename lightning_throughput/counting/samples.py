@@ -63,6 +63,8 @@ def sample_rules(
     arrays = [field for field in fields if field.is_array and field.ndim]
     if certain := _certain_rule(fields, arrays, hints) or by_values():
         return [certain]
+    if pairs := _stacked_pairs(arrays, hints, axes):
+        return [SampleRule(pairs.pattern, rows_each=2)]
     if arrays and axes.is_one_row(arrays[0]) and not hints.batch_sizes:
         return [SampleRule(arrays[0].pattern, is_one=True)]
     if hints.stacked:
@@ -89,6 +91,20 @@ def sample_rules(
     if not any(_has_label_for_each_item(items, fields) for items in _lists(fields)):
         confirmed = [rule for rule in rules if axes.confirm(rule, fields)]
     return confirmed[:1] or likely[:1]
+
+
+def _stacked_pairs(arrays: list[Field], hints: Hints, axes: ModelAxes) -> Field | None:
+    """Ids with twice the loader's rows, such as the chosen answers above the rejected."""
+    ids = [field for field in arrays if field.name == "input_ids" and field.ndim == 2 and "*" not in field.pattern]
+    if len(ids) != 1 or axes.is_time_first(ids[0].shape):
+        return None
+    rows = ids[0].shape[0]
+    return ids[0] if rows / 2 in hints.batch_sizes and rows not in hints.batch_sizes else None
+
+
+def may_be_pairs(ids: Field, hints: Hints) -> bool:
+    """An epoch's last batch has fewer."""
+    return ids.shape[0] % 2 == 0 and ids.shape[0] <= 2 * max(hints.batch_sizes)
 
 
 def _of_the_loaders_size(rules: list[SampleRule], fields: list[Field], hints: Hints) -> list[SampleRule]:
@@ -119,9 +135,6 @@ def _certain_rule(fields: list[Field], arrays: list[Field], hints: Hints) -> Sam
             return SampleRule(field.pattern)
     if hints.stacked and arrays:
         return SampleRule(arrays[0].pattern)
-    for field in arrays:
-        if field.name == "completion_mask" and field.shape[0] / 2 in hints.batch_sizes:
-            return SampleRule(field.pattern, rows_each=2)  # preference pairs, the chosen rows above the rejected
     # Graphs, molecules and point clouds are laid end to end, with an index that tells them apart.
     indices = {field.name: field for field in arrays if field.kind == "int" and field.ndim == 1}
     most_rows = max((field.shape[0] for field in arrays), default=0)

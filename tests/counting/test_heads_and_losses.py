@@ -7,7 +7,7 @@ import transformers as T
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
-from tests.counting.test_witness import counts, cross_entropy, ints
+from tests.counting.test_witness import counts, cross_entropy, ints, log_probs
 from tests.helpers import Module, fit
 from tests.models import SIZES
 
@@ -238,3 +238,15 @@ def test_a_loss_over_words_that_only_now_and_then_number_as_many_as_the_tokens(w
     run = fit(Module(net, step), [{"input_ids": ints(2, 9), "word_tags": ints(2, count) % 8} for count in words])
     assert run.summary.totals["loss_tokens"] is None
     assert len(run.warnings) == 1 and "Loss tokens are not counted" in run.warnings[0]
+
+
+def test_a_second_loss_on_the_chosen_half_of_the_rows_adds_no_loss_tokens():
+    def step(net, batch):
+        logits, is_answer = net(batch["input_ids"])[:, :-1], batch["answers"][:, 1:]
+        targets = batch["input_ids"][:, 1:]
+        chosen, rejected = (log_probs(logits, targets) * is_answer).sum(1).chunk(2)
+        on_chosen = cross_entropy(logits[:2], targets.masked_fill(~is_answer, -100)[:2])
+        return on_chosen - F.logsigmoid(chosen - rejected).mean()
+
+    answers = torch.arange(9) >= torch.tensor([[2], [6], [4], [5]])
+    assert counts(Net(100), step, {"input_ids": ints(4, 9), "answers": answers})[3] == 7 + 3 + 5 + 4

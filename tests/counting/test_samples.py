@@ -114,3 +114,16 @@ def test_a_batch_that_is_a_module(nested):
 
 def test_a_model_inside_a_batch_is_passed_over():
     assert samples([{"teacher": nn.BatchNorm1d(5), "x": torch.ones(3, 5)}] * 4) == 12
+
+
+def test_pairs_that_a_collator_stacks_are_one_sample_each():
+    loader = DataLoader(range(11), 4, collate_fn=lambda pairs: {"input_ids": torch.ones(2 * len(pairs), 9).long()})
+    assert samples(loader) == 11
+
+
+@pytest.mark.parametrize("second", [5, 12])
+def test_rows_that_were_twice_the_loaders_batch_by_chance(second):
+    """Only the first batch is taken for pairs."""
+    rows = iter([8, second, 6, 4])
+    loader = DataLoader(range(16), 4, collate_fn=lambda _: {"input_ids": torch.ones(next(rows), 9).long()})
+    assert samples(loader) == 4 + second + 6 + 4

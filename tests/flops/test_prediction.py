@@ -153,3 +153,18 @@ def test_a_cost_that_no_probe_sees_is_averaged_and_its_spread_stated(time):
     # Some 33 observed steps put the mean within 2 x 6% / sqrt(33).
     (message,) = run.warnings
     assert "FLOPs and MFU are estimates" in message and "2% off" in message
+
+
+def test_costs_of_one_shape_that_differ_with_autograd_only_by_chance_are_checked_again():
+    """As for rows that a layer packs itself. The first look at each of the two activities is unlike the others."""
+    rows = [50, 60] + [100] * 38
+    steps = enumerate(rows)
+
+    def step(net, batch):
+        number, count = next(steps)
+        loss = (torch.ones(count, 16, requires_grad=True) @ net[0].weight @ net[1].weight).sum()
+        return loss.tanh() if number % 2 else loss
+
+    run = fit(Module(mlp(), step), [tokens(1, 1)] * 40, RARELY)
+    assert run.summary.totals["flops"] > 0.85 * 3_072 * sum(rows)  # the first two alone would give 0.56
+    assert run.summary.flops_spread > 0

@@ -174,3 +174,20 @@ def test_the_trainers_wrappers_change_no_total(arguments):
 def test_the_lightning_callback_names_the_right_class():
     with pytest.raises(TypeError, match=r"lightning_throughput\.TransformersCallback"):
         JobTrainer(Job(), ThroughputMFUCallback())
+
+
+def test_prompts_that_come_again_at_each_step_of_a_generation_count_once():
+    class Online(T.Trainer):
+        """As TRL's: its loader gives six prompts three times over, and each step trains on two."""
+
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            ids = torch.ones(2, 5, dtype=torch.long)
+            return model(ids, labels=ids).loss
+
+    arguments = T.TrainingArguments(
+        "out", use_cpu=True, per_device_train_batch_size=6, num_train_epochs=1, report_to=[], save_strategy="no"
+    )
+    arguments.steps_per_generation, arguments.remove_unused_columns = 3, False
+    prompts = [{"prompt": "hello"}] * 18
+    Online(llama(), arguments, list, prompts, callbacks=[callback := measuring()]).train()
+    assert callback.summary.totals["samples"] == 6

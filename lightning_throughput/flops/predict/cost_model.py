@@ -50,6 +50,7 @@ class CostModel:
         self.rows: RowCosts | None = None  # of the sample that showed most
         self.has_seen_documents = False  # several to a row
         self._is_noisy = False  # one shape has had several costs
+        self._has_repeated_a_cost = False  # for one shape and branch
         self._has_used_inexact_formula = False
         self._misses: list[float] = []  # by how much each new shape was mispredicted
         self._looks_owed = 0
@@ -99,6 +100,7 @@ class CostModel:
         miss = self._miss(sample, twins)
         was_settled = self.predict(self.view, sample.step).is_settled
         self._looks_owed = max(self._looks_owed - 1, 0)
+        self._has_repeated_a_cost |= bool(twins) and miss <= _FORETOLD
         if twins and miss > _FORETOLD and not self._is_noisy:
             if after_a_pause or all(twin.is_first for twin in twins):  # the cost has changed for good, it seems
                 self.samples, self._misses, self._looks_owed = [], [], _LOOKS_AFTER_A_CHANGE
@@ -205,7 +207,8 @@ class CostModel:
 
     def _explain(self, view: View, step: StepShape) -> Prediction:
         if twins := twins_of(step, self.samples, view):
-            is_settled = not self._looks_owed and (not self._is_noisy or self._is_trusted())
+            may_be_noisy = self._is_noisy or self._only_autograd_tells_costs_apart(twins[0], view)
+            is_settled = not self._looks_owed and (not may_be_noisy or self._is_trusted())
             return Prediction(expected_cost(twins), is_settled and not has_new_activity(step, self.samples))
         formula = self._formula(view)
         if not step.calls and step.activity == 0 and formula.activities and formula.activities[0] > 0:
@@ -230,6 +233,11 @@ class CostModel:
         is_settled = is_trusted and (is_usual or formula.uses_activity) and not self._relies_on_a_part(view, features)
         is_new = self._is_too_long(features) or has_new_activity(step, self.samples)
         return Prediction(formula(step, features), is_settled and not is_new)
+
+    def _only_autograd_tells_costs_apart(self, twin: Sample, view: View) -> bool:
+        """It may do so by chance, as for rows that a layer packs itself, until one cost has been seen twice."""
+        alike = [sample for sample in self.samples if sample.features(view) == twin.features(view)]
+        return not self._has_repeated_a_cost and any(sample.rows.cost != twin.rows.cost for sample in alike)
 
     def _needs(self, batch: BatchShapes) -> bool:
         """Whether a step should be observed, going by its batch alone."""

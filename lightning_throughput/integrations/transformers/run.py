@@ -121,12 +121,18 @@ class Run(BaseRun):
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A batch counts when it runs, not when it is fetched."""
         self.tracker.begin_batch()
-        self.tracker.add_batch(inputs)
+        self.tracker.add_batch(self._share_of_one_step(inputs))
         self.tracker.start_model()
         try:
             return step(model, inputs, *args, **kwargs)
         finally:
             self.tracker.stop_model()
+
+    def _share_of_one_step(self, inputs: Any) -> Any:
+        """TRL's online trainers get all prompts of a generation again at each of its steps, and train on a share."""
+        if type(inputs) is list and (steps := getattr(self._trainer.args, "steps_per_generation", None)):
+            return inputs[: len(inputs) // steps]
+        return inputs
 
     def end_step(self) -> None:
         self.tracker.end_batch(ends_step=True)
