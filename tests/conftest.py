@@ -1,8 +1,10 @@
+import functools
 import gc
 import logging
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 
 from lightning_throughput import ThroughputMFUCallback
 from tests.helpers import FakeTime
@@ -16,6 +18,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
+    registry.entry_points = functools.cache(registry.entry_points)  # or else each Trainer scans all packages
     gc.freeze()  # or else each full collection walks all of torch and transformers
 
 

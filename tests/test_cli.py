@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,10 +14,10 @@ import fsspec
 import pytest
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from lightning_throughput import RunSummary
+from lightning_throughput import RunSummary, ThroughputMFUCallback
 from lightning_throughput.cli import main
 from lightning_throughput.report.data import Cost
-from tests.helpers import ROOT, Module, fit, padded
+from tests.helpers import ROOT, FakeTime, Module, fit, padded
 from tests.models import llama, lm_loss
 from tests.processes import run_module
 from tests.test_rates import taking
@@ -46,11 +47,22 @@ def test_the_demos_benchmark_with_a_model_from_a_folder():
     assert RunSummary.load("lightning_logs").totals["tokens"] == 5 * 3 * 20
 
 
+@pytest.fixture(scope="module")
+def logged_runs(tmp_path_factory):
+    """Their folder, and the summary of the fast one."""
+    folder = tmp_path_factory.mktemp("runs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ThroughputMFUCallback, "machine", time := FakeTime())
+        for name, seconds in (("slow $a$", 4), ("fast", 1)):
+            trainer = {"logger": [CSVLogger(folder / name, "csv"), TensorBoardLogger(folder / name, "board")]}
+            summary = fit(taking(time, seconds), [padded([8, 4])] * 6, trainer, flops_per_token=1e7).summary
+    return folder, summary
+
+
 @pytest.fixture
-def runs(time):
-    for name, seconds in (("slow $a$", 4), ("fast", 1)):
-        loggers = [CSVLogger(name, "csv"), TensorBoardLogger(name, "board")]
-        summary = fit(taking(time, seconds), [padded([8, 4])] * 6, {"logger": loggers}, flops_per_token=1e7).summary
+def runs(logged_runs):
+    folder, summary = logged_runs
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
     return summary
 
 

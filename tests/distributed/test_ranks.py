@@ -12,7 +12,7 @@ def subset(found, expected):
 
 
 def test_ddp_spawn_brings_the_summary_back():
-    assert launch_as_a_script("spawn") == [[80, 80]]
+    assert launch("spawn", {}) == [[80, 80]]
 
 
 def test_ddp_spawn_leaves_no_file_if_the_summary_is_never_read(tmp_path):
