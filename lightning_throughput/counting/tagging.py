@@ -43,7 +43,7 @@ def scores_candidates(call: IdsCall, witness: Witness) -> bool:
 
 
 def _positions_reached(calls: list[HeadCall]) -> int:
-    return sum(np.count_nonzero(snapshot.read_now(positions)) for positions in gradients_of(calls))
+    return sum(int(np.count_nonzero(snapshot.read_now(positions))) for positions in gradients_of(calls))
 
 
 def _possible_targets(witness: Witness, fields: list[Field], text: Source) -> Iterator[Field]:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from lightning_throughput._torch import dispatch
 from lightning_throughput.counting import snapshot
+from lightning_throughput.counting.cross_entropies import CrossEntropy
 from lightning_throughput.counting.embeddings import Embedding, declared_embedding
 from lightning_throughput.counting.fields import Field, Path
 from lightning_throughput.counting.head import HeadCall, logits_in, positions_and_width
@@ -27,15 +28,6 @@ NOT_TOKENS = re.compile(r"(^|_)pos|^wpe$|type|segment|relative|bias|time_?step",
 
 _VOCABULARY_PADDING = 0.05  # a head may be wider than its embedding, or narrower, by this share
 _LAYERS_AFTER_HEAD = 4  # such as a value head or an adapter
-
-
-class CrossEntropy(NamedTuple):
-    """As its operator shows it, even without gradients."""
-
-    positions: int
-    classes: int
-    ignore_index: int
-    is_scored: torch.Tensor | None  # None if weights, or a mask that follows, may have a say
 
 
 class ObservedOperators(NamedTuple):

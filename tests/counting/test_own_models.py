@@ -1,5 +1,7 @@
 """Models written from scratch, on batches whose names say little. Each count is worked out by hand."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -254,6 +256,28 @@ def test_evaluation_checks_labels_against_the_loss():
     assert evaluated(Recurrent(5), every_token, batch) == (20, 20, [])
     tokens, loss_tokens, (message,) = evaluated(Recurrent(5), all_but_a_few, batch)
     assert (tokens, loss_tokens) == (20, None) and "Loss tokens are not counted" in message
+
+
+MASKINGS = {
+    "a product": lambda losses, kept: (losses * kept).sum(),
+    "a product with floats": lambda losses, kept: (kept.float() * losses).sum(),
+    "an index": lambda losses, kept: losses[kept].mean(),
+    "a fill": lambda losses, kept: losses.masked_fill(~kept, 0).sum(),
+}
+
+
+@pytest.mark.parametrize("inference_mode", [False, True])
+@pytest.mark.parametrize("name", MASKINGS)
+def test_evaluation_follows_the_mask_of_a_loss_that_is_not_reduced(name, inference_mode):
+    def step(net, batch, kept="attention_mask"):
+        losses = cross_entropy(net(batch["input_ids"]), batch["labels"], reduction="none").view(3, 12)
+        return MASKINGS[name](losses, batch[kept].bool())
+
+    ids, net = rows(12, 5, 3), Recurrent(100)
+    batch = {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ints(3, 12), "answer": ids > 50}
+    assert evaluated(net, step, batch, inference_mode=inference_mode) == (20, 20, [])
+    _, loss_tokens, (message,) = evaluated(net, partial(step, kept="answer"), batch, inference_mode=inference_mode)
+    assert loss_tokens is None and "Loss tokens are not counted" in message
 
 
 def test_evaluation_counts_a_second_text_of_the_batch():

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 
 from lightning_throughput._torch import autograd, operators
+from lightning_throughput.counting.cross_entropies import CrossEntropies
 from lightning_throughput.counting.embeddings import Embedding
 from lightning_throughput.counting.fields import Path
-from lightning_throughput.counting.witness import CrossEntropy, ObservedOperators
+from lightning_throughput.counting.witness import ObservedOperators
 from lightning_throughput.flops.trace.observer import Observer
 
 _LOOKUPS = ("embedding", "index")
 _POOLINGS = ("max", "amax", "mean", "sum", "logsumexp")
-# The first three arrive whole only in inference mode.
-_CROSS_ENTROPIES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss_forward", "nll_loss2d_forward")
 
 
 class ReadingObserver(Observer):
@@ -25,7 +24,7 @@ class ReadingObserver(Observer):
         super().__init__(model, packed=packed)
         self.read: set[int] = set()
         self.on_lookup: Callable[[torch.Tensor, Embedding, bool], None] | None = None
-        self._cross_entropies: list[CrossEntropy] = []
+        self._cross_entropies = CrossEntropies()
         self._pooled: set[tuple[int, int]] = set()
 
     def operator(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
@@ -36,15 +35,12 @@ class ReadingObserver(Observer):
             return
         self._note(args)
         name = operators.name_of(op)
-        if name in _LOOKUPS:
-            with suppress(Exception):
+        with suppress(Exception):
+            self._cross_entropies.note(op, args, kwargs, out)
+            if name in _LOOKUPS:
                 self._note_lookup(*args)
-        elif name in _POOLINGS:
-            with suppress(Exception):
+            elif name in _POOLINGS:
                 self._note_pooling(*args)
-        elif name in _CROSS_ENTROPIES:
-            with suppress(Exception):
-                self._note_cross_entropy(operators.named_arguments(op, args, kwargs))
 
     def compiled_graph(self, source: str, inputs: list[Any]) -> None:
         self._note(inputs)
@@ -66,7 +62,7 @@ class ReadingObserver(Observer):
             sequences=frozenset((call.rows, call.queries) for call in calls),
             lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
             keeps_to_documents=any(call.pattern.starts is not None for call in calls),
-            cross_entropies=tuple(self._cross_entropies),
+            cross_entropies=tuple(self._cross_entropies.found),
             pooled=frozenset(self._pooled),
             matmul_widths=None if self.unpriced else frozenset(columns for *_, columns in written_out),
             unread=frozenset() if self.unpriced else unread,
@@ -84,13 +80,6 @@ class ReadingObserver(Observer):
         if values.ndim == 3 and type(axes) is list and axes in ([0], [1], [-2]):
             first, second, width = values.shape
             self._pooled.add((first * second, width))
-
-    def _note_cross_entropy(self, arguments: dict[str, Any]) -> None:
-        scores, targets = arguments["self"], arguments["target"]
-        if not targets.is_floating_point():
-            classes, ignored = scores.shape[min(scores.ndim - 1, 1)], arguments["ignore_index"]
-            is_scored = targets != ignored if arguments["reduction"] and arguments["weight"] is None else None
-            self._cross_entropies.append(CrossEntropy(targets.numel(), classes, ignored, is_scored))
 
     def _note(self, values: Any) -> None:
         with suppress(Exception):  # we are inside the user's step
