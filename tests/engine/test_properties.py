@@ -176,4 +176,7 @@ def test_a_fit_is_right_wherever_it_claims_to_be(weights, seen, new):
     assert fit.error < 1e-6 and all(observations.is_a_mix(shape_features(*shape)) for shape in seen)
     if observations.is_a_mix(shape_features(*new)):
         assert fit(shape_features(*new)) == pytest.approx(cost(new), rel=1e-3)
+    corners = observations.extreme_fits([cost(shape) for shape in seen])
+    least, most = observations.range_of(corners, shape_features(*new))
+    assert least * 0.999 <= cost(new) <= most * 1.001
     assert not observations.keeps_ratios({**shape_features(*seen[0]), "never seen": 1})

@@ -168,3 +168,16 @@ def test_costs_of_one_shape_that_differ_with_autograd_only_by_chance_are_checked
     run = fit(Module(mlp(), step), [tokens(1, 1)] * 40, RARELY)
     assert run.summary.totals["flops"] > 0.85 * 3_072 * sum(rows)  # the first two alone would give 0.56
     assert run.summary.flops_spread > 0
+
+
+def test_a_rare_width_that_the_step_chooses_and_no_observed_step_had_stays_in_the_total():
+    widths = [32, 24, 24, 32] + [32] * 9 + [16] + [32] * 9 + [16] + [32] * 6
+    left = iter(widths)
+
+    def step(net, batch):
+        hidden = net[0](torch.ones(4, next(left), 16))
+        return net[1](hidden @ hidden.mT @ hidden).sum()
+
+    run = fit(Module(mlp(), step), [{"text": ["a", "b", "c", "d"]}] * len(widths), RARELY)
+    by_hand = sum(4 * width * 5 * 512 + 2 * 6 * 4 * width * width * 16 for width in widths)
+    assert run.summary.totals["flops"] == pytest.approx(by_hand, rel=0.01) and not run.warnings

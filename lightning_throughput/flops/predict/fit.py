@@ -1,6 +1,8 @@
 """Fits a cost to named features of the steps that were observed, and tells which other steps the fit can speak for."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 Features = dict[Hashable, float]  # one that is left out is zero
 
 EXACT = 1e-7  # a relative error that only rounding explains
+_MOST_CORNERS = 256  # which take a few milliseconds
 
 
 class LinearFit(NamedTuple):
@@ -77,6 +80,28 @@ class Observations:
             return False
         vector = vector[self._distinct]
         return bool(np.abs(vector @ self._span.T @ self._span - vector).max(initial=0) < EXACT)
+
+    def extreme_fits(self, costs: Sequence[float]) -> np.ndarray:
+        """The corners of all exact fits with weights of zero or more, one to a row. Empty if too many to try."""
+        count, rank = len(self._distinct), len(self._span)
+        if not rank or math.comb(count, rank) > _MOST_CORNERS:
+            return np.zeros((0, count))
+        chosen = np.array(list(combinations(range(count), rank)))
+        matrices, target = self._matrix[:, chosen].swapaxes(0, 1), np.array(costs, float)
+        weights = np.linalg.pinv(matrices) @ target
+        misses = np.abs((matrices @ weights[..., None])[..., 0] - target).max(1)
+        corners = np.zeros((len(chosen), count))
+        np.put_along_axis(corners, chosen, weights, axis=1)
+        tolerance = EXACT * target.max()
+        return corners[(misses <= tolerance) & (weights.min(1) >= -tolerance)]
+
+    def range_of(self, fits: np.ndarray, features: Features) -> tuple[float, float]:
+        """The least and the most that such fits give. Of features that moved together, any may have the weight."""
+        vector = self._scaled(features)
+        if vector is None or not len(fits):
+            return 0.0, math.inf
+        groups = [vector[self._leaders == leader] for leader in self._distinct]
+        return (fits @ list(map(min, groups))).min(), (fits @ list(map(max, groups))).max()
 
     def _scaled(self, features: Features) -> np.ndarray | None:
         values = [0.0] * len(self._columns)

@@ -3,9 +3,12 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from statistics import median_low
 from typing import NamedTuple
+
+import numpy as np
 
 from lightning_throughput.flops.predict.features import (
     ACTIVITY,
@@ -123,8 +126,14 @@ class Formula:
         return self.observations.keeps_ratios(features, only_with=weights if is_plain else None)
 
     def bounds(self, features: Features) -> tuple[float, float]:
-        """From any sample, the cost grows by no more than its fastest feature, and no less than its slowest."""
+        """From any sample, the cost grows by no more than its fastest feature, and no less than its slowest.
+
+        Several samples of its own branch leave less room together.
+        """
         least, most = 0.0, math.inf
+        # Strides round, so with convolutions the costs may be linear in the features only by chance.
+        if self.activities == [features.get(ACTIVITY)] and self._convolutions is None:
+            least, most = self.observations.range_of(self._extreme_fits, features)
         for point, cost in zip(self.points, self._costs):
             ratios = [features.get(name, 0) / value for name, value in point.items() if value]
             least = max(least, cost * min(ratios, default=0))
@@ -138,6 +147,10 @@ class Formula:
             max(round(fit(features)), 0) for fit in (self._square, self._recompute, self._spared)
         )
         return Cost(model, model + square, recompute, min(spared, model))
+
+    @cached_property
+    def _extreme_fits(self) -> np.ndarray:
+        return self.observations.extreme_fits(self._costs)
 
     def _nearest_activity(self, activity: int | None) -> int:
         if activity is None:
