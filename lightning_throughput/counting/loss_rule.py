@@ -67,6 +67,8 @@ class LossRuleChoice:
             return  # later steps would only add clipped tokens, which have no gradient either
         agreed = [rule for rule in possible if witnessed in (counts[rule], (counts[rule] or 0) * reading.passes)]
         reaches_all = bool(agreed) or all(positions.all() for positions in gets_gradient)
+        # One score for each row is no loss on tokens beside a regulariser. It is a whole row's, as in a CRF.
+        reaches_all &= any(one.targets or one.positions > grids[0].rows for one in reading.sums)
         counts_twice = _one_loss_scores_all(reading, witnessed) and (counts[LossRule.GRAPH] or 0) > witnessed
         if reading.sums and not counts_twice and _graph_agrees(reading, gets_gradient, witnessed, reaches_all):
             agreed.insert(0, LossRule.GRAPH)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 from tests.counting.test_witness import counts, cross_entropy, ints, log_probs
-from tests.helpers import Module, fit
+from tests.helpers import Module, fit, padded
 from tests.models import SIZES
 
 TAGS = 5
@@ -250,3 +250,14 @@ def test_a_second_loss_on_the_chosen_half_of_the_rows_adds_no_loss_tokens():
 
     answers = torch.arange(9) >= torch.tensor([[2], [6], [4], [5]])
     assert counts(Net(100), step, {"input_ids": ints(4, 9), "answers": answers})[3] == 7 + 3 + 5 + 4
+
+
+def test_a_loss_that_adds_up_each_rows_score_column_by_column_as_a_crf_does():
+    def step(net, batch):
+        emissions, tags, is_real = net(batch["input_ids"]), batch["tags"], batch["attention_mask"]
+        score = sum(emissions[torch.arange(3), column, tags[:, column]] * is_real[:, column] for column in range(7))
+        return -score.sum()
+
+    batch = padded([7, 3, 5])
+    batch["tags"] = batch.pop("labels").clamp(min=0) % TAGS
+    assert counts(Net(TAGS), step, batch) == (3, 15, 6, 15, None)
