@@ -161,6 +161,8 @@ class Counter:
         for part in parts:
             reader.layouts.learn(part, witness)
             layout = reader.layouts.of(part.signature)
+            if len(parts) == 1:
+                reader.transcripts.learn(layout.fields, part, witness)
             fields += layout.fields
             batch_texts += reader.batch_texts(part, layout)
         reader.plan.learn(calls, witness, fields, batch_texts, self._hints)

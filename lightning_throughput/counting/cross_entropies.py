@@ -8,6 +8,7 @@ from lightning_throughput._torch import operators
 
 # The first three arrive whole only in inference mode.
 _CROSS_ENTROPIES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss_forward", "nll_loss2d_forward")
+_CTC_LOSSES = ("ctc_loss", "_ctc_loss", "_cudnn_ctc_loss")
 _MASKINGS = ("mul", "mul_", "index", "masked_select", "masked_fill", "masked_fill_")
 
 
@@ -26,12 +27,15 @@ class _Unreduced(NamedTuple):
 class CrossEntropies:
     def __init__(self) -> None:
         self.found: list[CrossEntropy] = []
+        self.target_lengths: torch.Tensor | None = None  # of a CTC loss, which is one over all alignments
         self._unreduced: _Unreduced | None = None  # of the last one, if no autograd graph will show its mask
 
     def note(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
         name = operators.name_of(op)
         if name in _CROSS_ENTROPIES:
             self._add(operators.named_arguments(op, args, kwargs), operators.tensors_in(out)[0])
+        elif name in _CTC_LOSSES:
+            self.target_lengths = torch.as_tensor(operators.named_arguments(op, args, kwargs)["target_lengths"])
         elif self._unreduced and name in _MASKINGS:
             self._follow_mask(self._unreduced, operators.tensors_in(args), out, keeps="fill" not in name)
 

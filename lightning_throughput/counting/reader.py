@@ -24,6 +24,7 @@ from lightning_throughput.counting.sequence_choice import SequenceChoice
 from lightning_throughput.counting.snapshot import Wanted
 from lightning_throughput.counting.text import LabelsCopy, Source, TextCopy, copy_labels, copy_text
 from lightning_throughput.counting.token_plan import TokenPlan
+from lightning_throughput.counting.transcripts import Transcripts
 from lightning_throughput.counting.witness import is_one_of
 from lightning_throughput.units import add_counts
 
@@ -43,6 +44,7 @@ class Reader:
         self.plan = TokenPlan()
         self.sequences = SequenceChoice()
         self.frames = ReceivedFrames()
+        self.transcripts = Transcripts()
         self.always_keeps_ids = False  # attention keeps to documents, which a separator token may mark
         self.has_seen_media = False
         self._hints = hints
@@ -73,7 +75,10 @@ class Reader:
         if not any(not text.is_target for text in reading.texts):
             for part, layout in zip(parts, layouts):
                 reading.sequences += self.sequences.read(wanted, layout.sequences, part.values)
-        if reading.texts:
+        if not reading.texts:
+            for part, layout in zip(parts, layouts):
+                reading.transcript_lengths += self.transcripts.read(wanted, layout.fields, part)
+        else:
             reading.use_loss_rule(loss_rule or LossRule.BATCH_LABELS)
             reading.sums = [loss.copy_sum(wanted, one) for one in sums if self._scores_tokens(one, sums, reading.texts)]
             if takes_all or reading.loss_rule is LossRule.CALL_LABELS:

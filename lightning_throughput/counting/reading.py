@@ -55,6 +55,7 @@ class Reading:
     is_time_first: bool = False
     example_indices: list[Slot] = field(default_factory=list)
     sequences: list[SequenceReading] = field(default_factory=list)
+    transcript_lengths: list[Slot] = field(default_factory=list)
     unsure_mask_doubt: str = ""
 
     def use_loss_rule(self, rule: LossRule) -> None:
@@ -70,13 +71,15 @@ class Counted(NamedTuple):
 
 
 def add_up(reading: Reading, padding: PaddingFinder, ignore_index: int) -> Counted:
-    if not (reading.texts or reading.example_indices or reading.sequences):
+    if not (reading.texts or reading.example_indices or reading.sequences or reading.transcript_lengths):
         return Counted(reading.counts, [], reading.doubts)
     counts = dict(reading.counts)
     for index in reading.example_indices:
         counts["samples"] += int(index.array) + 1
     for sequence in reading.sequences:
         add_counts(counts, count_time_steps(sequence))
+    for lengths in reading.transcript_lengths:
+        add_counts(counts, {"loss_tokens": int(lengths.array.sum())})
     if not reading.texts:
         return Counted(counts, [], reading.doubts)
     if reading.may_repeat:

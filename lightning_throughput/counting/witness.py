@@ -37,6 +37,7 @@ class ObservedOperators(NamedTuple):
     lengths: frozenset[int] = frozenset()  # of attention that is written out as matmuls too
     keeps_to_documents: bool = False
     cross_entropies: tuple[CrossEntropy, ...] = ()
+    target_lengths: torch.Tensor | None = None  # of a CTC loss
     pooled: frozenset[tuple[int, int]] = frozenset()  # (positions, width) of what was reduced to one vector a row
     matmul_widths: frozenset[int] | None = None  # of their results, or 0 if unknown. None if work was hidden
     unread: frozenset[Path] = frozenset()  # the patterns of the batch's fields that no observed step has read

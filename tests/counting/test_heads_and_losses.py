@@ -261,3 +261,29 @@ def test_a_loss_that_adds_up_each_rows_score_column_by_column_as_a_crf_does():
     batch = padded([7, 3, 5])
     batch["tags"] = batch.pop("labels").clamp(min=0) % TAGS
     assert counts(Net(TAGS), step, batch) == (3, 15, 6, 15, None)
+
+
+def transcribe(net, batch):
+    sound, sound_lengths, transcripts, lengths = batch
+    return F.ctc_loss(net(sound).log_softmax(-1).transpose(0, 1), transcripts, sound_lengths, lengths)
+
+
+def utterances(lengths, end_to_end):
+    transcripts = [torch.randint(1, TAGS, (length,)) for length in lengths]
+    joined = torch.cat(transcripts) if end_to_end else pad_sequence(transcripts, batch_first=True)
+    return torch.randn(3, 20, 8), torch.tensor([20, 14, 17]), joined, torch.tensor(lengths)
+
+
+@pytest.mark.parametrize("end_to_end", [False, True])
+def test_the_transcripts_of_a_ctc_loss_need_no_name(end_to_end):
+    batches = [utterances(lengths, end_to_end) for lengths in [(4, 2, 6), (1, 5, 6), (3, 3, 6)] * 3]
+    run = fit(Module(nn.Linear(8, TAGS), transcribe), batches, {"log_every_n_steps": 5})
+    assert (run.summary.totals["samples"], run.summary.totals["loss_tokens"], run.warnings) == (27, 108, [])
+    assert "tokens" not in run.summary.totals
+
+
+def test_transcripts_that_the_step_changes_are_not_counted_by_the_batchs_lengths():
+    def step(net, batch):
+        return transcribe(net, (*batch[:3], batch[3] - 1))
+
+    assert counts(nn.Linear(8, TAGS), step, utterances((4, 2, 6), False))[3] is None

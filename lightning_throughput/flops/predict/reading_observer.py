@@ -63,6 +63,7 @@ class ReadingObserver(Observer):
             lengths=frozenset(rows for batch, rows, _, columns in written_out if batch > 1 and rows == columns),
             keeps_to_documents=any(call.pattern.starts is not None for call in calls),
             cross_entropies=tuple(self._cross_entropies.found),
+            target_lengths=self._cross_entropies.target_lengths,
             pooled=frozenset(self._pooled),
             matmul_widths=None if self.unpriced else frozenset(columns for *_, columns in written_out),
             unread=frozenset() if self.unpriced else unread,
