@@ -78,7 +78,7 @@ class ReadingObserver(Observer):
 
     def _note_pooling(self, values: torch.Tensor, axes: Any = None, *_: Any) -> None:
         axes = [axes] if isinstance(axes, int) else axes
-        if values.ndim == 3 and type(axes) is list and axes in ([0], [1], [-2]):
+        if values.requires_grad and values.ndim == 3 and type(axes) is list and axes in ([0], [1], [-2]):
             first, second, width = values.shape
             self._pooled.add((first * second, width))
 
