@@ -13,7 +13,12 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "torchmetrics", "transformers.models.llama.modeling_llama"])
 
 
-def run_module(module, arguments, environments):
+def run_code(code, exit_code=0):
+    Path("script.py").write_text(code)
+    return run_module("script", [], [{}], exit_code)
+
+
+def run_module(module, arguments, environments, exit_code=0):
     """One process for each environment, all at once and in the working directory. Returns their output."""
     logs = [Path(f"output{number}.txt").absolute() for number in range(len(environments))]
     processes = [
@@ -30,7 +35,7 @@ def run_module(module, arguments, environments):
         for process in processes:
             process.kill()
     output = "\n".join(log.read_text() for log in logs)
-    assert codes == [0] * len(processes), output
+    assert codes == [exit_code] * len(processes), output
     return output
 
 
@@ -44,4 +49,5 @@ def _main(module, arguments, environment, log):
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
     sys.argv[1:] = arguments
+    sys.path.insert(0, os.getcwd())
     runpy.run_module(module, run_name="__main__", alter_sys=True)

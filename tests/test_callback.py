@@ -27,6 +27,7 @@ from tests.faults import STAGES, broken
 from tests.flops.test_prices import mlp
 from tests.helpers import PEAK, ROOT, Batches, Module, Rows, fit, make_trainer, our_warnings, padded, tokens
 from tests.models import llama, lm_loss
+from tests.processes import run_code
 from tests.test_rates import taking
 
 BATCHES = [tokens(2, 8)] * 10
@@ -349,4 +350,4 @@ from {package}.cli import LightningCLI
 from {package}.demos.boring_classes import BoringModel
 print(LightningCLI(BoringModel, args=["fit", "-c", "run.yaml"]).trainer.callback_metrics["seen/flops"].item())
 """
-    assert run_python(code).endswith(f"{5 * 2 * 2 * 32 * 2}.0\n")
+    assert f"{5 * 2 * 2 * 32 * 2}.0" in run_code(code).splitlines()

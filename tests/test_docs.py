@@ -1,9 +1,6 @@
 """The docs' examples run, and their links lead somewhere."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -13,6 +10,7 @@ from lightning_throughput import RunSummary
 from tests.helpers import ROOT, Module, padded
 from tests.integrations.loops import LENGTHS, rows
 from tests.models import llama, lm_loss
+from tests.processes import run_module
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 OTHER_LOOPS = ROOT / "docs/other-loops.md"
@@ -60,6 +58,5 @@ def test_links(page):
 
 
 def test_the_fine_tuning_example():
-    command = [sys.executable, ROOT / "docs/examples/fine_tune.py", "run", "--workers=1", "--by-length", "--samples=32"]
-    subprocess.run(command, check=True, timeout=250, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    run_module("docs.examples.fine_tune", ["run", "--workers=1", "--by-length", "--samples=32"], [{}])
     assert RunSummary.load("lightning_logs/run").totals["samples"] == 32

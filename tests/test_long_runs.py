@@ -3,8 +3,6 @@
 import json
 import random
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -17,7 +15,8 @@ from lightning_throughput import BatchCounts, RunSummary, ThroughputMFUCallback
 from lightning_throughput.cli import main
 from lightning_throughput.hardware.clock import HostClock
 from tests.flops.test_prices import mlp, through
-from tests.helpers import ROOT, Module, Rows, fit, our_warnings, padded, tokens
+from tests.helpers import Module, Rows, fit, our_warnings, padded, tokens
+from tests.processes import run_code
 from tests.test_callback import failing_once
 from tests.test_rates import taking
 
@@ -68,8 +67,7 @@ def step(net, batch):
 module = Module(step=step)
 fit(module, BATCHES, in_one_folder(log_every_n_steps=5))
 """
-    killed = subprocess.run([sys.executable, "-c", code], env={"PYTHONPATH": str(ROOT)}, capture_output=True)
-    assert killed.returncode == -signal.SIGKILL
+    run_code(code, exit_code=-signal.SIGKILL)
     main(["report", FOLDER])
     output = capsys.readouterr().out
     assert "unfinished" in output and "tokens/s" in output
