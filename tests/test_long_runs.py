@@ -184,3 +184,16 @@ def test_a_total_that_is_unknown_is_told_at_once(name, options):
 def test_a_bad_budget_raises_at_construction(stop_at):
     with pytest.raises((TypeError, ValueError), match="stop_at"):
         ThroughputMFUCallback(stop_at=stop_at)
+
+
+def test_one_failed_write_that_a_later_one_makes_good_costs_no_message(time, monkeypatch):
+    save, failures = RunSummary.save, [OSError("busy")]
+
+    def fail_once(*args):
+        if failures:
+            raise failures.pop()
+        return save(*args)
+
+    monkeypatch.setattr(RunSummary, "save", fail_once)
+    run = fit(taking(time, 1), BATCHES, in_one_folder())
+    assert not failures and not run.warnings and RunSummary.load(FOLDER).steps == 400

@@ -66,6 +66,7 @@ class SummaryWriter:
         self._gap = _FIRST_GAP_SECONDS
         self._thread: threading.Thread | None = None
         self._failures: list[tuple[str, Exception]] = []
+        self._have_failed: set[Destination] = set()
 
     @property
     def is_due(self) -> bool:
@@ -102,7 +103,10 @@ class SummaryWriter:
             try:
                 destination.write(summary, is_last)
             except Exception as error:
-                self._failures.append((destination.name, error))
+                # A first failure may pass: MLflow's file store raises if it is read while a metric is being added.
+                if is_last or destination in self._have_failed:
+                    self._failures.append((destination.name, error))
+                self._have_failed.add(destination)
 
     def _report_failures(self) -> None:
         while self._failures:

@@ -93,10 +93,8 @@ class _MLflow:
 
     def write(self, summary: RunSummary, is_last: bool) -> None:
         if self._staging is None:
-            self._staging = tempfile.TemporaryDirectory()
+            self._staging = self._with_earlier_summary()
             self._folder = Folder(self._staging.name, self.name)
-            if any(artifact.path == FILE_NAME for artifact in self._client.list_artifacts(self._run_id)):
-                self._client.download_artifacts(self._run_id, FILE_NAME, self._staging.name)
         self._folder.write(summary, is_last)
         staging = Path(self._staging.name)
         (staging / "throughput_summary.txt").write_text(f"{summary}\n", encoding="utf-8")
@@ -105,3 +103,9 @@ class _MLflow:
         self._client.log_artifacts(self._run_id, self._staging.name)
         if is_last:
             self._staging.cleanup()
+
+    def _with_earlier_summary(self) -> "tempfile.TemporaryDirectory[str]":
+        staging = tempfile.TemporaryDirectory()
+        if any(artifact.path == FILE_NAME for artifact in self._client.list_artifacts(self._run_id)):
+            self._client.download_artifacts(self._run_id, FILE_NAME, staging.name)
+        return staging
