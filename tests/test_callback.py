@@ -350,4 +350,4 @@ from {package}.cli import LightningCLI
 from {package}.demos.boring_classes import BoringModel
 print(LightningCLI(BoringModel, args=["fit", "-c", "run.yaml"]).trainer.callback_metrics["seen/flops"].item())
 """
-    assert f"{5 * 2 * 2 * 32 * 2}.0" in run_code(code).splitlines()
+    assert run_code(code).endswith(f"{5 * 2 * 2 * 32 * 2}.0\n")

@@ -47,19 +47,21 @@ class LossRuleChoice:
             return
         counts = {rule: count_loss_tokens(reading, rule, grids, self.ignore_index) for rule in _TO_CHECK}
         possible = [rule for rule, count in counts.items() if count is not None]
+        if _scores_a_target_many_times(head_calls, grids, reading.passes):
+            self.rule = next((rule for rule in _LABELS if rule in possible), LossRule.UNKNOWN)
+            return
         gets_gradient = list(map(snapshot.read_now, gradients_of(head_calls)))
         witnessed = sum(int(np.count_nonzero(positions)) for positions in gets_gradient)
         if plan.roles and not (plan.has_grad or head_calls or reading.sums):
             witnessed = _scored_by_cross_entropies(witness, grids)
         elif head_calls and not witness.head_calls:  # dropout may take all of a tagger's few logits out of the gradient
             witnessed = max(witnessed, _scored_by_cross_entropies(witness, grids))
-        if _scores_a_target_many_times(head_calls, grids, reading.passes):
-            self.rule = next((rule for rule in _LABELS if rule in possible), LossRule.UNKNOWN)
-            return
         if not witnessed:
-            if self._agreed is None and self._fitted_by_chance(witness, has_sums=bool(reading.sums)):
+            if self._agreed is not None:
+                return
+            if self._fitted_by_chance(witness, has_sums=bool(reading.sums)):
                 self.rule, self._agreed = LossRule.UNKNOWN, []
-            elif self._agreed is None:
+            else:
                 self._choose_unchecked(possible, bool(head_calls), plan.ignores_labels)
             return
         may_lose_rows = any(one.may_lose_rows for one in reading.sums)

@@ -105,7 +105,7 @@ class Witness(IdsTap):
         if not self._stack or self._stack[-1] is self._last_to_look_up:
             return
         layer, args, kwargs = frame = self._stack[-1]
-        if ids_given_to(layer, args, kwargs) is ids and not declared_embedding(layer):
+        if not declared_embedding(layer) and ids_given_to(layer, args, kwargs) is ids:
             self._last_to_look_up = self._stack.pop()
             self._note_embedding(layer, embedding)
             self._keep_ids(layer, args, kwargs)
@@ -124,7 +124,7 @@ class Witness(IdsTap):
         if self.calls and self.calls[-1].stack[-1][0] is layer and not layer.is_compiled:
             self._lookup_nodes[layer, id(self.calls[-1].ids)] = output.grad_fn
         _, width = positions_and_width(output, layer)
-        is_hidden_state = width in self._widths and "head" not in layer.name
+        is_hidden_state = self.is_hidden_width(width) and "head" not in layer.name
         if self.is_vocabulary(width) and not is_hidden_state:
             # A model with no layer for a head may multiply by its embedding's weight, and is then its own head.
             if has_weights or all(call.layer is layer for call in self.head_calls):

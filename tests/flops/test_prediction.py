@@ -69,7 +69,7 @@ def sounds(rng):
 )
 def test_changing_shapes_against_a_count_of_every_step(build, draw, error):
     rng, net = random.Random(3), build()
-    batches = [draw(rng) for _ in range(30)]
+    batches = [draw(rng) for _ in range(50)]
     expected = sum(reference_flops(lambda batch=batch: own_loss(net, batch).backward()) for batch in batches)
     run = fit(Module(net, own_loss), batches, RARELY)
     assert run.summary.totals["flops"] == pytest.approx(expected, rel=error)
@@ -78,7 +78,7 @@ def test_changing_shapes_against_a_count_of_every_step(build, draw, error):
 
 def test_few_steps_are_observed_in_a_long_run():
     rng = random.Random(4)
-    shapes = [(rng.randint(1, 64), int(rng.lognormvariate(3, 0.7)) + 1) for _ in range(1000)]
+    shapes = [(rng.randint(1, 64), int(rng.lognormvariate(3, 0.7)) + 1) for _ in range(2000)]
     run = fit(Module(mlp(), lambda net, x: net(x).sum()), [torch.zeros(*shape, 16) for shape in shapes], RARELY)
     assert run.summary.totals["flops"] == sum(rows * width for rows, width in shapes) * 5 * 512
     assert run.summary.observed_steps <= 12
